@@ -1,0 +1,3 @@
+#pragma once
+
+#define SPARSETILE_API __attribute__((visibility("default")))

@@ -1,0 +1,62 @@
+#pragma once
+
+// Asynchronous copies between global and shared memory.
+
+#include "device/ptx/thread.cuh"
+#include "device/tensor_map.h"
+
+namespace sparsetile::ptx {
+
+/// Copies 16 aligned bytes, or writes zeros without reading `source`.
+ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "}" ::"r"(target),
+      "l"(source), "r"(static_cast<u32>(present))
+      : "memory");
+}
+
+/// One arrival on the mbarrier, once this thread's earlier copy_async calls have landed.
+ST_DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// A hint to bring a line into L2. The address must be valid.
+ST_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The first element of a box of a five-dimensional tensor, outermost first.
+struct BoxOrigin {
+  int at[5];
+};
+
+/// The L2 policy for data that passes once, so that it does not displace the keys.
+inline constexpr u64 kEvictFirst = 0x12F0000000000000;
+
+/// Loads a box, and counts all its bytes, those outside the tensor too, on the mbarrier.
+ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
+                           u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target),
+      "l"(&map), "r"(origin.at[4]), "r"(origin.at[3]), "r"(origin.at[2]), "r"(origin.at[1]),
+      "r"(origin.at[0]), "r"(barrier), "l"(kEvictFirst)
+      : "memory");
+}
+
+ST_DEVICE void tensor_store(const device::TensorMap& map, const BoxOrigin& origin, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
+      "r"(origin.at[4]), "r"(origin.at[3]), "r"(origin.at[2]), "r"(origin.at[1]), "r"(origin.at[0]),
+      "r"(source), "l"(kEvictFirst)
+      : "memory");
+}
+
+/// Waits until this thread's tensor stores have read their shared memory.
+ST_DEVICE void wait_for_tensor_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+}  // namespace sparsetile::ptx

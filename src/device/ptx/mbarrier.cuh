@@ -1,0 +1,36 @@
+#pragma once
+
+// Barriers in shared memory, named by their shared address. A phase ends when all its arrivals
+// and expected bytes have come.
+
+#include "device/ptx/thread.cuh"
+
+namespace sparsetile::ptx {
+
+ST_DEVICE void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+ST_DEVICE void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Makes the current phase wait for `bytes` more of tensor copies. It is no arrival.
+ST_DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// Waits until the current phase's parity differs from `parity`. The first phase has parity 0.
+ST_DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 0x989680;"
+      " @!p bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+/// Orders this thread's accesses to shared memory before later wgmma and tensor copies.
+ST_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace sparsetile::ptx

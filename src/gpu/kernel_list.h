@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "gpu/launch.h"
+
+namespace sparsetile {
+
+// Each family lists the variants that its tuned shapes use, for `precompile` and the spill check.
+namespace mla {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
+namespace merge {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
+
+}  // namespace sparsetile

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "sparsetile/tensor.h"
+
+namespace sparsetile::gpu {
+
+/// What a plan may know of a card.
+struct DeviceFacts {
+  /// Compute capability times ten: 90 on an H100.
+  int architecture = 0;
+  int multiprocessors = 0;
+  /// The most dynamic shared memory that one block can have.
+  int shared_bytes = 0;
+};
+
+/// Throws DeviceError, with the reason, when there is no such card.
+const DeviceFacts& device_facts(int device);
+
+/// One compiled variant: a kernel that passes its only parameter to a device function.
+struct KernelSpec {
+  /// The entry point's name, which profilers show. Variants of one kernel share it.
+  std::string name;
+  /// The file that defines `function`, relative to src/.
+  std::string header;
+  /// `void function(const params&)` with its template arguments, from namespace sparsetile.
+  std::string function;
+  /// The parameter's type, from namespace sparsetile.
+  std::string params;
+  int threads = 0;
+  /// Blocks that must fit one multiprocessor, which caps the registers.
+  int resident_blocks = 1;
+
+  friend auto operator<=>(const KernelSpec&, const KernelSpec&) = default;
+};
+
+/// A kernel loaded on one device. It lives as long as the process.
+class Kernel;
+
+/// Finds the kernel in memory or on disk, or compiles it. Safe from any thread and during capture.
+const Kernel& load_kernel(const KernelSpec& spec, int device);
+
+struct Grid {
+  std::int64_t blocks = 1;
+  /// Dynamic shared memory, which starts on a 1,024-byte boundary.
+  int shared_bytes = 0;
+};
+
+/// Makes a device's primary context current on this thread, and restores the one before it.
+/// The calls below need one.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Queues the kernel. `params` points to the struct that its spec names.
+void launch(const Kernel& kernel, const Grid& grid, const void* params, void* stream);
+
+/// Queues the zeroing of `words` 32-bit words.
+void zero_words(void* address, std::size_t words, void* stream);
+
+}  // namespace sparsetile::gpu
