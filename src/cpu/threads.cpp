@@ -1,0 +1,60 @@
+#include "cpu/threads.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
+#include "core/errors.h"
+
+namespace sparsetile::cpu {
+namespace {
+
+std::atomic<int> requested_threads{0};
+
+// Taken when the library loads, not at its first call: other code shares OpenMP's thread pool
+// and may have started it before the fork.
+const pid_t kLoadingProcess = getpid();
+
+}  // namespace
+
+void set_threads(int count) {
+  if (count < 0 || count > kMaxThreads) {
+    fail("set_threads", "the count is {}, expected 1 to {}, or 0 for the default", count,
+         kMaxThreads);
+  }
+  requested_threads = count;
+}
+
+int thread_count() {
+  if (getpid() != kLoadingProcess) return 1;
+  const int requested = requested_threads;
+  return requested > 0 ? requested : omp_get_max_threads();
+}
+
+void parallel_for(std::int64_t items, int workers,
+                  const std::function<void(std::int64_t item, int worker)>& body) {
+  const int team = static_cast<int>(std::min<std::int64_t>(items, workers));
+  if (team <= 1) {
+    for (std::int64_t item = 0; item < items; ++item) body(item, 0);
+    return;
+  }
+  std::atomic<std::int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;
+#pragma omp parallel num_threads(team)
+  {
+    try {
+      for (std::int64_t item = next++; item < items && !failed; item = next++) {
+        body(item, omp_get_thread_num());
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace sparsetile::cpu
