@@ -66,6 +66,17 @@ std::int64_t element_count(const Dims& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
+std::int64_t offset_of(const Dims& shape, const Dims& strides, std::int64_t position) {
+  std::int64_t offset = 0;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    offset += position % shape[axis] * strides[axis];
+    position /= shape[axis];
+  }
+  return offset;
+}
+
+Dims leading(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end() - 1)); }
+
 Tensor with_unit_axis(const Tensor& tensor, int axis) {
   Tensor view = tensor;
   view.shape = inserted(tensor.shape, axis, 1);

@@ -24,11 +24,28 @@ constexpr int size_of(DType dtype) {
 
 constexpr bool is_integer(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
 
+constexpr bool is_floating(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
+}
+
+/// Element `offset` of an array of either integer type.
+inline std::int64_t load_integer(const void* data, DType dtype, std::int64_t offset) {
+  return dtype == DType::kInt32 ? static_cast<const std::int32_t*>(data)[offset]
+                                : static_cast<const std::int64_t*>(data)[offset];
+}
+
 std::string_view to_string(DType dtype);
 std::string to_string(Device device);
 std::string to_string(const Dims& dims);
 
 std::int64_t element_count(const Dims& shape);
+
+/// The offset of the element of `shape` that is `position`th in row-major order. `strides` may
+/// have more dimensions than `shape`; the leading ones count.
+std::int64_t offset_of(const Dims& shape, const Dims& strides, std::int64_t position);
+
+/// `dims` without its last value.
+Dims leading(const Dims& dims);
 
 /// The same view with a dimension of extent 1 before `axis`.
 Tensor with_unit_axis(const Tensor& tensor, int axis);
