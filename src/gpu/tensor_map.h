@@ -5,6 +5,8 @@
 
 namespace sparsetile::gpu {
 
+inline constexpr int kMaxTensorMapRank = 5;
+
 /// Whether the copy engine can address the view: at most five dimensions, the last contiguous,
 /// and the base and every other stride a positive multiple of 16 bytes within the engine's limits.
 /// The stride of a dimension of extent 1 does not matter.
