@@ -1,0 +1,131 @@
+#include "cpu/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+namespace sparsetile::cpu {
+namespace {
+
+// Rows that lie an odd multiple of 256 bytes apart spread a slab over all sets of the cache.
+std::int64_t conflict_free_stride(std::int64_t floats) {
+  constexpr std::int64_t kUnit = 256 / sizeof(float);
+  return (ceil_div(floats, kUnit) | 1) * kUnit;
+}
+
+std::span<const void* const> tile_at(std::span<const void* const> rows, std::size_t first) {
+  rows = rows.subspan(std::min(first, rows.size()));
+  return rows.first(std::min<std::size_t>(kTileKeys, rows.size()));
+}
+
+}  // namespace
+
+RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
+    : kernels_(kernels),
+      shape_(shape),
+      bfloat16_words_(shape.key.dtype == DType::kBFloat16 && kernels.attend_bfloat16 != nullptr),
+      words_(round_up<std::int64_t>(ceil_div<std::int64_t>(shape.key.size, bfloat16_words_ ? 2 : 1),
+                                    2 * kernels.layout.span)),
+      columns_(round_up<std::int64_t>(shape.value_dim, kernels.layout.slab_columns)),
+      stride_(conflict_free_stride(std::max(words_, columns_))),
+      rows_in_place_((bfloat16_words_ || shape.key.dtype == DType::kFloat32) &&
+                     shape.key.step == 1 && columns_ <= shape.key.size &&
+                     words_ * (bfloat16_words_ ? 2 : 1) == shape.key.size),
+      padded_heads_(round_up(shape.max_heads, kernels.layout.panel_heads)),
+      queries_(padded_heads_ * words_),
+      staged_((rows_in_place_ ? 1 : kTileKeys) * stride_),
+      zeros_(stride_),
+      max_(padded_heads_ * kernels.layout.span),
+      sum_(padded_heads_ * kernels.layout.span),
+      out_(shape.max_heads * stride_) {}
+
+// Leaves the padding of `words` as it was: zero.
+void RowAttention::to_words(const RowFormat& format, const void* row, float* words) const {
+  if (!bfloat16_words_) return load_row(kernels_, format, row, words);
+  const auto* from = static_cast<const std::uint16_t*>(row);
+  if (format.step == 1) {
+    std::memcpy(words, from, format.size * sizeof *from);
+    return;
+  }
+  auto* to = reinterpret_cast<std::byte*>(words);
+  for (std::int64_t i = 0; i < format.size; ++i) {
+    std::memcpy(to + i * sizeof *from, from + i * format.step, sizeof *from);
+  }
+}
+
+void RowAttention::pack_query(int head, const void* query) {
+  const auto [span, panel_heads, slab_columns] = kernels_.layout;
+  to_words(shape_.query, query, staged_.data());
+  const int place = head % panel_heads;
+  float* to = queries_.data() + (head - place) * words_ + place * span;
+  for (std::int64_t word = 0; word < words_; word += span) {
+    for (int i = 0; i < span; ++i) to[word * panel_heads + i] = staged_.data()[word + i];
+  }
+}
+
+std::span<const void* const> RowAttention::list_cache_lines(std::span<const void* const> rows) {
+  if (shape_.key.step != 1) return {};
+  const std::int64_t bytes = shape_.key.size * size_of(shape_.key.dtype);
+  const std::int64_t lines = ceil_div<std::int64_t>(bytes, kCacheLine);
+  cache_lines_.resize(kTileKeys * (lines + 1));
+  const void** next = cache_lines_.data();
+  for (const void* row : rows) {
+    const auto* start = static_cast<const std::byte*>(row);
+    for (std::int64_t line = 0; line < lines; ++line) *next++ = start + line * kCacheLine;
+    *next++ = start + bytes - 1;  // A row need not start on a line.
+  }
+  return {cache_lines_.data(), next};
+}
+
+void RowAttention::attend(std::span<const void* const> queries, std::span<const void* const> rows,
+                          float scale) {
+  const int heads = static_cast<int>(queries.size());
+  for (int head = 0; head < heads; ++head) pack_query(head, queries[head]);
+  const int lanes = padded_heads_ * kernels_.layout.span;
+  std::fill_n(max_.data(), lanes, -std::numeric_limits<float>::infinity());
+  std::fill_n(sum_.data(), lanes, 0.0F);
+  std::fill_n(out_.data(), heads * stride_, 0.0F);
+
+  std::array<const void*, kTileKeys> operands{};
+  for (std::size_t first = 0; first < rows.size(); first += kTileKeys) {
+    const std::span<const void* const> tile = tile_at(rows, first);
+    const int count = static_cast<int>(tile.size());
+    for (int key = 0; key < count; ++key) {
+      if (rows_in_place_) {
+        operands[key] = tile[key];
+      } else {
+        float* words = staged_.data() + key * stride_;
+        to_words(shape_.key, tile[key], words);
+        operands[key] = words;
+      }
+    }
+    std::fill(operands.begin() + count, operands.end(), zeros_.data());
+    (bfloat16_words_ ? kernels_.attend_bfloat16 : kernels_.attend_float32)({
+        .queries = queries_.data(),
+        .heads = heads,
+        .words = words_,
+        .keys = operands.data(),
+        .values = operands.data(),
+        .count = count,
+        .columns = columns_,
+        .scale = scale,
+        .max = max_.data(),
+        .sum = sum_.data(),
+        .out = out_.data(),
+        .out_stride = stride_,
+        .upcoming = list_cache_lines(tile_at(rows, first + kTileKeys)),
+    });
+  }
+}
+
+RowAttention::Sums RowAttention::sums(int head) const {
+  const int span = kernels_.layout.span;
+  const float* parts = sum_.data() + head * span;
+  return {.max = max_.data()[head * span],
+          .denominator = std::accumulate(parts, parts + span, 0.0F),
+          .numerators = out_.data() + head * stride_};
+}
+
+}  // namespace sparsetile::cpu

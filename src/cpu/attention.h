@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+
+namespace sparsetile::cpu {
+
+/// One thread's attention of a few heads over a list of rows, each a key whose first numbers are
+/// its value. A head's bits depend on no other head, and on no stride.
+class RowAttention {
+ public:
+  struct Shape {
+    RowFormat query;
+    RowFormat key;
+    std::int64_t value_dim;
+    int max_heads;  // at most kTileHeads
+  };
+
+  /// A head's softmax before the division: weights are `exp(logit - max)`.
+  struct Sums {
+    float max;
+    float denominator;
+    const float* numerators;
+  };
+
+  RowAttention(const Kernels& kernels, const Shape& shape);
+
+  void attend(std::span<const void* const> queries, std::span<const void* const> rows, float scale);
+
+  /// A result of the last `attend`.
+  Sums sums(int head) const;
+
+ private:
+  void to_words(const RowFormat& format, const void* row, float* words) const;
+  void pack_query(int head, const void* query);
+  std::span<const void* const> list_cache_lines(std::span<const void* const> rows);
+
+  const Kernels& kernels_;
+  Shape shape_;
+  bool bfloat16_words_;
+  std::int64_t words_;
+  std::int64_t columns_;
+  std::int64_t stride_;  // of `staged_` and `out_`
+  bool rows_in_place_;
+  int padded_heads_;
+
+  AlignedFloats queries_;
+  AlignedFloats staged_;
+  AlignedFloats zeros_;
+  AlignedFloats max_;
+  AlignedFloats sum_;
+  AlignedFloats out_;
+  std::vector<const void*> cache_lines_;
+};
+
+}  // namespace sparsetile::cpu

@@ -1,0 +1,105 @@
+// The one file that Highway compiles for each instruction set, and the choice among them.
+
+#include "cpu/kernels.h"
+
+#include <vector>
+
+// Tiles of registers need vectors of a known size, and more x86 targets only slow the build.
+#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
+#define HWY_TARGET_INCLUDE "cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "cpu/simd/attend-inl.h"
+#include "cpu/simd/rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sparsetile::cpu::HWY_NAMESPACE {
+
+double multiply_add_burst(int rounds) {
+  constexpr int kChains = 12;  // covers the latency of two pipes, and fits in 16 registers
+  volatile float opaque = 0.5F;
+  const Floats factor = hn::Set(kFloats, opaque);
+  Floats chains[kChains];
+  SPARSETILE_UNROLL
+  for (Floats& chain : chains) chain = hn::Set(kFloats, opaque);
+  for (int round = 0; round < rounds; ++round) {
+    SPARSETILE_UNROLL
+    for (Floats& chain : chains) chain = hn::MulAdd(chain, factor, factor);
+  }
+  Floats total = hn::Zero(kFloats);
+  SPARSETILE_UNROLL
+  for (const Floats& chain : chains) total = hn::Add(total, chain);
+  opaque = hn::GetLane(hn::SumOfLanes(kFloats, total));
+  return 2.0 * kLanes * kChains * rounds;
+}
+
+constexpr Kernels kKernels{
+    .name = {},
+    .layout = {.span = kSpan, .panel_heads = kPanelHeads, .slab_columns = kSlabColumns},
+    .attend_float32 = attend<Float32Words>,
+    .attend_bfloat16 = nullptr,
+    .widen = widen,
+    .narrow = narrow,
+    .add_scaled = add_scaled,
+    .multiply_add_burst = multiply_add_burst,
+};
+
+}  // namespace sparsetile::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sparsetile::cpu {
+namespace {
+
+// Asks the compiler's run-time library rather than Highway's, which knows nothing of
+// AVX512-BF16 in version 1.0.3. So only Highway's headers are needed.
+std::vector<Kernels> detect_kernels() {
+  std::vector<Kernels> found;
+  const auto add = [&](std::string_view name, Kernels kernels) {
+    kernels.name = name;
+    found.push_back(kernels);
+  };
+#if HWY_ARCH_X86
+  __builtin_cpu_init();
+  [[maybe_unused]] const bool sse4 = __builtin_cpu_supports("sse4.2") &&
+                                     __builtin_cpu_supports("pclmul") &&
+                                     __builtin_cpu_supports("aes");
+  // Every processor with these has F16C too, which older compilers cannot ask about.
+  [[maybe_unused]] const bool avx2 = sse4 && __builtin_cpu_supports("avx2") &&
+                                     __builtin_cpu_supports("fma") &&
+                                     __builtin_cpu_supports("bmi2");
+#endif
+#if HWY_TARGETS & HWY_AVX3
+  if (avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw")) {
+    // AMD's cores issue the dot product as often as a float32 multiply-add, Intel's do not.
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+      Kernels kernels = N_AVX3::kKernels;
+      kernels.attend_bfloat16 = N_AVX3::attend<N_AVX3::BFloat16Words>;
+      add("AVX-512 BF16", kernels);
+    }
+    add("AVX-512", N_AVX3::kKernels);
+  }
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if (avx2) add("AVX2", N_AVX2::kKernels);
+#endif
+#if HWY_TARGETS & HWY_SSE4
+  if (sse4) add("SSE4", N_SSE4::kKernels);
+#endif
+  if (!HWY_ARCH_X86 || HWY_STATIC_TARGET > HWY_SSE4) {
+    add(HWY_STATIC_TARGET == HWY_NEON ? "NEON" : "portable", HWY_STATIC_DISPATCH(kKernels));
+  }
+  return found;
+}
+
+}  // namespace
+
+std::span<const Kernels> supported_kernels() {
+  static const std::vector<Kernels> kFound = detect_kernels();
+  return kFound;
+}
+
+}  // namespace sparsetile::cpu
+#endif

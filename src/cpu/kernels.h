@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "sparsetile/tensor.h"
+
+namespace sparsetile::cpu {
+
+/// The most keys and heads of one step of attention.
+inline constexpr int kTileKeys = 64;
+inline constexpr int kTileHeads = 64;
+/// A tile's lists of rows are padded to a multiple of this, with rows of zeros.
+inline constexpr int kKeyMultiple = 8;
+inline constexpr int kCacheLine = 64;
+
+/// One step of online softmax: some heads of a query meet a tile of keys. Operands are made of
+/// 32-bit words, each a float32 or a pair of bfloat16, and are padded as `TileLayout` says.
+struct Tile {
+  const float* queries;  // [panel][words / span][panel_heads][span]
+  int heads;
+  std::int64_t words;
+  const void* const* keys;    // rows of `words` words
+  const void* const* values;  // rows of `columns` numbers
+  int count;
+  std::int64_t columns;
+  float scale;
+
+  float* max;  // [heads][span]: the largest scaled score so far, repeated
+  float* sum;  // [heads][span]: parts of the denominator, relative to `max`
+  float* out;  // [heads][out_stride]: the numerators, relative to `max`
+  std::int64_t out_stride;
+
+  /// Cache lines to fetch during the arithmetic.
+  std::span<const void* const> upcoming;
+};
+
+struct TileLayout {
+  /// Consecutive words of one head in a vector of queries. It divides `Tile::words`.
+  int span;
+  /// Heads whose queries are interleaved. The buffers of a tile hold whole panels.
+  int panel_heads;
+  /// Divides `Tile::columns`.
+  int slab_columns;
+};
+
+/// The vectorised routines for one instruction set. Rows are contiguous and need no alignment.
+struct Kernels {
+  std::string_view name;
+  TileLayout layout;
+
+  void (*attend_float32)(const Tile& tile);
+  /// Null unless the processor's bfloat16 dot product beats float32.
+  void (*attend_bfloat16)(const Tile& tile);
+
+  void (*widen)(DType dtype, const void* from, std::int64_t count, float* to);
+  /// Stores `factor * from`, rounded to nearest even.
+  void (*narrow)(const float* from, float factor, std::int64_t count, DType dtype, void* to);
+  /// `sum += factor * row`
+  void (*add_scaled)(const float* row, float factor, std::int64_t count, float* sum);
+
+  /// Runs independent multiply-adds, and gives their count of floating-point operations.
+  double (*multiply_add_burst)(int rounds);
+};
+
+/// Every set of kernels that this processor can run, fastest first. Never empty.
+std::span<const Kernels> supported_kernels();
+
+inline const Kernels& best_kernels() { return supported_kernels().front(); }
+
+}  // namespace sparsetile::cpu

@@ -1,0 +1,72 @@
+// Conversions and sums of contiguous rows.
+
+#if defined(SPARSETILE_CPU_SIMD_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SPARSETILE_CPU_SIMD_ROWS_INL_H
+#undef SPARSETILE_CPU_SIMD_ROWS_INL_H
+#else
+#define SPARSETILE_CPU_SIMD_ROWS_INL_H
+#endif
+
+#include <cstring>
+
+#include "core/half.h"
+#include "cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sparsetile::cpu::HWY_NAMESPACE {
+
+constexpr hn::Rebind<std::uint16_t, hn::ScalableTag<float>> kHalves;
+constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kFloat16s;
+
+// Highway's emulated float16 conversions neither round nor keep infinities.
+constexpr bool kConvertsFloat16 = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2;
+
+inline void widen(DType dtype, const void* from, std::int64_t count, float* to) {
+  if (dtype == DType::kFloat32) {
+    std::memcpy(to, from, count * sizeof(float));
+    return;
+  }
+  const auto* bits = static_cast<const std::uint16_t*>(from);
+  std::int64_t i = 0;
+  if (dtype == DType::kBFloat16) {
+    for (; i + kLanes <= count; i += kLanes) {
+      const Words words = hn::ShiftLeft<16>(hn::PromoteTo(kWords, hn::LoadU(kHalves, bits + i)));
+      hn::StoreU(hn::BitCast(kFloats, words), kFloats, to + i);
+    }
+    for (; i < count; ++i) to[i] = bfloat16_to_float(bits[i]);
+    return;
+  }
+  for (; kConvertsFloat16 && i + kLanes <= count; i += kLanes) {
+    const auto halves = hn::BitCast(kFloat16s, hn::LoadU(kHalves, bits + i));
+    hn::StoreU(hn::PromoteTo(kFloats, halves), kFloats, to + i);
+  }
+  for (; i < count; ++i) to[i] = float16_to_float(bits[i]);
+}
+
+// The compiler vectorises the plain loops here for the target.
+inline void narrow(const float* from, float factor, std::int64_t count, DType dtype, void* to) {
+  if (dtype == DType::kFloat32) {
+    for (std::int64_t i = 0; i < count; ++i) static_cast<float*>(to)[i] = factor * from[i];
+    return;
+  }
+  auto* bits = static_cast<std::uint16_t*>(to);
+  std::int64_t i = 0;
+  if (dtype == DType::kBFloat16) {
+    for (; i < count; ++i) bits[i] = float_to_bfloat16(factor * from[i]);
+    return;
+  }
+  for (; kConvertsFloat16 && i + kLanes <= count; i += kLanes) {
+    const Floats scaled = hn::Mul(hn::Set(kFloats, factor), hn::LoadU(kFloats, from + i));
+    hn::StoreU(hn::BitCast(kHalves, hn::DemoteTo(kFloat16s, scaled)), kHalves, bits + i);
+  }
+  for (; i < count; ++i) bits[i] = float_to_float16(factor * from[i]);
+}
+
+inline void add_scaled(const float* row, float factor, std::int64_t count, float* sum) {
+  for (std::int64_t i = 0; i < count; ++i) sum[i] += factor * row[i];
+}
+
+}  // namespace sparsetile::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
