@@ -53,7 +53,8 @@ struct Info {
 /// Which back ends work here. A missing driver, card or compiler is reported, not thrown.
 SPARSETILE_API Info info();
 
-/// Sets the number of threads that the CPU back end uses, for the whole process.
+/// Sets the CPU back end's threads for the whole process. 0 restores the default, which is
+/// OpenMP's.
 SPARSETILE_API void set_threads(int threads);
 
 struct PrecompileProgress {

@@ -17,4 +17,9 @@ namespace merge {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
 
+namespace gpu {
+/// Those of every family, each once.
+std::vector<KernelSpec> tuned_kernels();
+}  // namespace gpu
+
 }  // namespace sparsetile

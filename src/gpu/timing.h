@@ -6,7 +6,7 @@
 
 namespace sparsetile::gpu {
 
-/// A stream that does not wait for the default stream.
+/// A stream whose work is ordered with that of the default stream.
 class Stream {
  public:
   explicit Stream(int device);

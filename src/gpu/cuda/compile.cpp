@@ -1,0 +1,134 @@
+#include "gpu/compile.h"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <thread>
+#include <vector>
+
+#include "gpu/cuda/nvrtc.h"
+#include "gpu/embedded_sources.h"
+#include "gpu/kernel_source.h"
+
+namespace sparsetile::gpu {
+namespace {
+
+/// Each compile takes some hundreds of megabytes.
+constexpr unsigned kMaxParallelCompiles = 8;
+
+std::vector<std::string> compiler_options(std::string_view target) {
+  std::vector<std::string> options{
+      fmt::format("--gpu-architecture={}", target),
+      "--std=c++20",
+      "--device-as-default-execution-space",  // For constexpr functions shared with the host.
+      "--generate-line-info",                 // For sanitizers and profilers; the code is the same.
+      "--ptxas-options=--verbose",
+  };
+  // From 12.9 on NVRTC has a cache of its own, whose hits lack the assembler's report.
+  if (const CudaVersion version = nvrtc().version; version.major > 12 || version.minor >= 9) {
+    options.emplace_back("--no-cache");
+  }
+  return options;
+}
+
+std::string cache_key(const KernelSpec& spec, const std::string& source,
+                      const std::vector<std::string>& options) {
+  const std::string version = to_string(nvrtc().version);
+  std::vector<std::string_view> parts{version, source};
+  parts.insert(parts.end(), options.begin(), options.end());
+  for (const EmbeddedSource& header : embedded_sources()) {
+    parts.insert(parts.end(), {header.path, header.text});
+  }
+  return fmt::format("{}-{}", spec.name, digest(parts));
+}
+
+/// One translation unit inside NVRTC, which sees the embedded headers.
+class Program {
+ public:
+  Program(const std::string& name, const std::string& source) {
+    std::vector<const char*> texts;
+    std::vector<const char*> paths;
+    for (const EmbeddedSource& header : embedded_sources()) {
+      texts.push_back(header.text);
+      paths.push_back(header.path);
+    }
+    call(api_.create, &handle_, source.c_str(), name.c_str(), static_cast<int>(texts.size()),
+         texts.data(), paths.data());
+  }
+  ~Program() { api_.destroy.status(&handle_); }
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  /// NVRTC's status: 0 for success.
+  int compile(const std::vector<std::string>& options) {
+    std::vector<const char*> texts(options.size());
+    std::transform(options.begin(), options.end(), texts.begin(),
+                   [](const std::string& option) { return option.c_str(); });
+    return api_.compile.status(handle_, static_cast<int>(texts.size()), texts.data());
+  }
+
+  std::string cubin() const { return read(api_.cubin_size, api_.cubin); }
+
+  std::string log() const {
+    std::string text = read(api_.log_size, api_.log);
+    std::erase(text, '\0');
+    return text;
+  }
+
+ private:
+  template <class Function, class... Args>
+  static void call(const Function& function, Args... args) {
+    if (const int status = function.status(args...); status != 0) {
+      fail<DeviceError>("cuda", "{} failed with status {}", function.name(), status);
+    }
+  }
+
+  std::string read(const Symbol<void*, std::size_t*>& size_of,
+                   const Symbol<void*, char*>& copy) const {
+    std::size_t size = 0;
+    call(size_of, handle_, &size);
+    std::string bytes(size, '\0');
+    call(copy, handle_, bytes.data());
+    return bytes;
+  }
+
+  const Nvrtc& api_ = nvrtc();
+  Nvrtc::Program handle_ = nullptr;
+};
+
+}  // namespace
+
+CompiledKernel compile(const KernelSpec& spec, std::string_view target) {
+  const std::string source = kernel_source(spec);
+  const std::vector<std::string> options = compiler_options(target);
+  const std::string key = cache_key(spec, source, options);
+  const DiskCache cache(cache_folder());
+  if (std::optional<KernelImage> cached = cache.load(key)) {
+    return {.image = std::move(*cached), .was_cached = true, .store_error = {}};
+  }
+
+  Program program(spec.name + ".cu", source);
+  if (const int status = program.compile(options); status != 0) {
+    fail<DeviceError>("cuda", "NVRTC {} could not compile {} for {} (status {}):\n{}",
+                      to_string(nvrtc().version), spec.function, target, status, program.log());
+  }
+  KernelImage image{.cubin = program.cubin(), .log = program.log()};
+  const std::error_code store_error = cache.store(key, image);
+  return {.image = std::move(image), .was_cached = false, .store_error = store_error};
+}
+
+void compile_all(std::span<const KernelSpec> specs, std::string_view target,
+                 const std::function<void(const KernelSpec&, const CompiledKernel&)>& visit) {
+  const unsigned window = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxParallelCompiles);
+  std::deque<std::future<CompiledKernel>> running;
+  auto next = specs.begin();
+  for (const KernelSpec& spec : specs) {
+    for (; next != specs.end() && running.size() < window; ++next) {
+      running.push_back(std::async(std::launch::async, compile, std::cref(*next), target));
+    }
+    visit(spec, running.front().get());
+    running.pop_front();
+  }
+}
+
+}  // namespace sparsetile::gpu

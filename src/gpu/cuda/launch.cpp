@@ -1,0 +1,105 @@
+#include "gpu/launch.h"
+
+#include <atomic>
+#include <limits>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <vector>
+
+#include "gpu/compile.h"
+#include "gpu/cuda/cards.h"
+
+namespace sparsetile::gpu {
+
+class Kernel {
+ public:
+  /// Only threads that want this very kernel wait for it. After a failure the next one tries again.
+  void load_once(const KernelSpec& spec, int device) {
+    if (loaded_.load(std::memory_order_acquire)) {
+      return;
+    }
+    const std::lock_guard lock(loading_);
+    if (!loaded_.load(std::memory_order_relaxed)) {
+      load(spec, device);
+      loaded_.store(true, std::memory_order_release);
+    }
+  }
+
+  void* function() const { return function_; }
+  int threads() const { return threads_; }
+
+ private:
+  void load(const KernelSpec& spec, int device) {
+    const DeviceScope scope(device);
+    const SetUpScope set_up;
+    const Driver& cuda = driver();
+    cubin_ = compile(spec, kHopperTarget).image.cubin;
+    void* module = nullptr;
+    cuda.load_module(&module, cubin_.data());
+    cuda.find_function(&function_, module, spec.name.c_str());
+    int static_bytes = 0;
+    cuda.function_attribute(&static_bytes, FunctionAttribute::kStaticSharedBytes, function_);
+    cuda.set_function_attribute(function_, FunctionAttribute::kMaxDynamicSharedBytes,
+                                device_facts(device).shared_bytes - static_bytes);
+    threads_ = spec.threads;
+  }
+
+  std::atomic<bool> loaded_ = false;
+  std::mutex loading_;
+  /// Kept for tools such as debuggers, which read a module's image after it is loaded.
+  std::string cubin_;
+  void* function_ = nullptr;
+  int threads_ = 0;
+};
+
+namespace {
+
+/// One device's kernels, loaded or not. Its lock is never held while one loads.
+class KernelTable {
+ public:
+  Kernel& operator[](const KernelSpec& spec) {
+    {
+      const std::shared_lock lock(mutex_);
+      if (const auto found = kernels_.find(spec); found != kernels_.end()) {
+        return found->second;
+      }
+    }
+    const std::lock_guard lock(mutex_);
+    return kernels_[spec];
+  }
+
+ private:
+  std::shared_mutex mutex_;
+  std::map<KernelSpec, Kernel> kernels_;
+};
+
+}  // namespace
+
+const Kernel& load_kernel(const KernelSpec& spec, int device) {
+  device_facts(device);  // Refuses a card that is absent or has no kernels.
+  static auto& tables = *new std::vector<KernelTable>(cards().size());
+  Kernel& kernel = tables[device][spec];
+  kernel.load_once(spec, device);
+  return kernel;
+}
+
+void launch(const Kernel& kernel, const Grid& grid, const void* params, void* stream) {
+  constexpr std::int64_t kMaxBlocks = std::numeric_limits<std::int32_t>::max();
+  if (grid.blocks < 0 || grid.blocks > kMaxBlocks) {
+    fail<Unsupported>("cuda", "a launch of {} blocks, expected at most {}", grid.blocks,
+                      kMaxBlocks);
+  }
+  if (grid.blocks > 0) {
+    driver().launch(kernel.function(), grid.blocks, 1, 1, kernel.threads(), 1, 1, grid.shared_bytes,
+                    stream, &params, nullptr);
+  }
+}
+
+void zero_words(void* address, std::size_t words, void* stream) {
+  if (words > 0) {
+    driver().set_words(address, 0, words, stream);
+  }
+}
+
+}  // namespace sparsetile::gpu
