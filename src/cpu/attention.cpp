@@ -65,23 +65,12 @@ void RowAttention::pack_query(int head, const void* query) {
   }
 }
 
-std::span<const void* const> RowAttention::list_cache_lines(std::span<const void* const> rows) {
-  if (shape_.key.step != 1) return {};
-  const std::int64_t bytes = shape_.key.size * size_of(shape_.key.dtype);
-  const std::int64_t lines = ceil_div<std::int64_t>(bytes, kCacheLine);
-  cache_lines_.resize(kTileKeys * (lines + 1));
-  const void** next = cache_lines_.data();
-  for (const void* row : rows) {
-    const auto* start = static_cast<const std::byte*>(row);
-    for (std::int64_t line = 0; line < lines; ++line) *next++ = start + line * kCacheLine;
-    *next++ = start + bytes - 1;  // A row need not start on a line.
-  }
-  return {cache_lines_.data(), next};
-}
-
 void RowAttention::attend(std::span<const void* const> queries, std::span<const void* const> rows,
                           float scale) {
   const int heads = static_cast<int>(queries.size());
+  const std::int64_t row_bytes =
+      (shape_.key.step == 1 ? shape_.key.size : 1) * size_of(shape_.key.dtype);
+  Prefetcher(tile_at(rows, 0), row_bytes, 1).finish();
   for (int head = 0; head < heads; ++head) pack_query(head, queries[head]);
   const int lanes = padded_heads_ * kernels_.layout.span;
   std::fill_n(max_.data(), lanes, -std::numeric_limits<float>::infinity());
@@ -115,7 +104,8 @@ void RowAttention::attend(std::span<const void* const> queries, std::span<const 
         .sum = sum_.data(),
         .out = out_.data(),
         .out_stride = stride_,
-        .upcoming = list_cache_lines(tile_at(rows, first + kTileKeys)),
+        .upcoming = tile_at(rows, first + kTileKeys),
+        .upcoming_bytes = row_bytes,
     });
   }
 }

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
@@ -37,7 +36,6 @@ class RowAttention {
  private:
   void to_words(const RowFormat& format, const void* row, float* words) const;
   void pack_query(int head, const void* query);
-  std::span<const void* const> list_cache_lines(std::span<const void* const> rows);
 
   const Kernels& kernels_;
   Shape shape_;
@@ -54,7 +52,6 @@ class RowAttention {
   AlignedFloats max_;
   AlignedFloats sum_;
   AlignedFloats out_;
-  std::vector<const void*> cache_lines_;
 };
 
 }  // namespace sparsetile::cpu

@@ -14,7 +14,6 @@ inline constexpr int kTileKeys = 64;
 inline constexpr int kTileHeads = 64;
 /// A tile's lists of rows are padded to a multiple of this, with rows of zeros.
 inline constexpr int kKeyMultiple = 8;
-inline constexpr int kCacheLine = 64;
 
 /// One step of online softmax: some heads of a query meet a tile of keys. Operands are made of
 /// 32-bit words, each a float32 or a pair of bfloat16, and are padded as `TileLayout` says.
@@ -33,8 +32,9 @@ struct Tile {
   float* out;  // [heads][out_stride]: the numerators, relative to `max`
   std::int64_t out_stride;
 
-  /// Cache lines to fetch during the arithmetic.
+  /// Rows to fetch during the arithmetic.
   std::span<const void* const> upcoming;
+  std::int64_t upcoming_bytes;
 };
 
 struct TileLayout {

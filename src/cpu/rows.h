@@ -8,6 +8,7 @@
 #include "core/half.h"
 #include "core/tensor.h"
 #include "cpu/kernels.h"
+#include "cpu/prefetcher.h"
 
 namespace sparsetile::cpu {
 

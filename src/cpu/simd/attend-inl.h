@@ -16,8 +16,16 @@ namespace sparsetile::cpu::HWY_NAMESPACE {
 
 /// A word is a float32. Weights and values are used as they lie.
 struct Float32Words {
+  static constexpr int kNumbers = 1;
+
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if HWY_TARGET == HWY_AVX2
+    // A block fills all 16 registers. Left to choose the form, GCC spills or reloads operands.
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+    return sum;
+#else
     return hn::MulAdd(a, b, sum);
+#endif
   }
 
   static HWY_INLINE void pack_weights(float* /*weights*/, int /*keys*/) {}
@@ -33,6 +41,8 @@ struct Float32Words {
 /// place in keys `i` and `i + kSpan`. Needs AVX512-BF16.
 class BFloat16Words {
  public:
+  static constexpr int kNumbers = 2;
+
   BFloat16Words() {
     for (int pair = 0; pair < kTileKeys / 2; ++pair) rows_[pair] = pairs_[pair];
   }
@@ -88,10 +98,11 @@ void attend(const Tile& tile) {
   HWY_ALIGN float scores[kHeads * kTileKeys];
   HWY_ALIGN float decay[kHeads * kSpan];
   const int keys = round_up(tile.count, kKeyMultiple);
-  Prefetcher prefetcher{tile.upcoming.data(), tile.upcoming.data() + tile.upcoming.size()};
+  Prefetcher prefetcher(tile.upcoming, tile.upcoming_bytes,
+                        prefetch_steps(tile, keys, keys / Operands::kNumbers));
 
   for (int head = 0; head < tile.heads; head += kPanelHeads) {
-    prefetcher = score_panel<Operands>(tile, head, keys, scores, prefetcher);
+    score_panel<Operands>(tile, head, keys, scores, prefetcher);
   }
   for (int head = 0; head < tile.heads; head += kVectorHeads) {
     float* weights = scores + score_offset(head);
@@ -102,11 +113,12 @@ void attend(const Tile& tile) {
   for (std::int64_t column = 0; column < tile.columns; column += kSlabColumns) {
     const Slab slab = operands.slab(tile, keys, column);
     for (int head = 0; head < tile.heads; head += kStripHeads) {
-      prefetcher = sum_strip<Operands>(
-          slab, tile.heads - head, scores + score_offset(head), decay + head * kSpan,
-          tile.out + head * tile.out_stride + column, tile.out_stride, prefetcher);
+      sum_strip<Operands>(slab, tile.heads - head, scores + score_offset(head),
+                          decay + head * kSpan, tile.out + head * tile.out_stride + column,
+                          tile.out_stride, prefetcher);
     }
   }
+  prefetcher.finish();
 }
 
 }  // namespace sparsetile::cpu::HWY_NAMESPACE

@@ -10,20 +10,12 @@
 
 #include <algorithm>
 
+#include "core/arithmetic.h"
+#include "cpu/prefetcher.h"
 #include "cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sparsetile::cpu::HWY_NAMESPACE {
-
-/// Asks for one cache line at a time from within the products, so that memory works all the while.
-struct Prefetcher {
-  const void* const* next;
-  const void* const* end;
-
-  HWY_INLINE void step() {
-    if (next != end) __builtin_prefetch(*next++, 0, 2);
-  }
-};
 
 /// Adds to `scores` the products of kSpan keys with the first kVectors vectors of a panel, over the
 /// words from `first` to `last`.
@@ -66,13 +58,14 @@ HWY_INLINE void score_block(const float* panel, const void* const* keys, std::in
 
 /// Scores a tile's first `keys` keys against the panel that starts at `head`.
 template <class Operands, int kVectors = kPanelVectors>
-HWY_NOINLINE Prefetcher score_panel(const Tile& tile, int head, int keys, float* scores,
-                                    Prefetcher prefetcher) {
+HWY_NOINLINE void score_panel(const Tile& tile, int head, int keys, float* scores,
+                              Prefetcher& shared) {
   if constexpr (kVectors > 1) {
     if (tile.heads - head <= (kVectors - 1) * kVectorHeads) {
-      return score_panel<Operands, kVectors - 1>(tile, head, keys, scores, prefetcher);
+      return score_panel<Operands, kVectors - 1>(tile, head, keys, scores, shared);
     }
   }
+  Prefetcher prefetcher = shared;  // A copy can live in registers.
   // This much of a panel stays in the first-level cache while the keys stream past.
   constexpr std::int64_t kChunkWords = 18 * 1024 / sizeof(float) / kPanelHeads;
   static_assert(kChunkWords % (2 * kSpan) == 0);
@@ -85,7 +78,13 @@ HWY_NOINLINE Prefetcher score_panel(const Tile& tile, int head, int keys, float*
                                       scores + key * kVectorHeads, prefetcher);
     }
   }
-  return prefetcher;
+  shared = prefetcher;
+}
+
+/// About how often the products of a tile step their prefetcher.
+HWY_INLINE std::int64_t prefetch_steps(const Tile& tile, int keys, int slab_rows) {
+  return ceil_div(tile.heads, kPanelHeads) * (keys / kSpan) * (tile.words / (2 * kSpan)) +
+         ceil_div(tile.heads, kStripHeads) * (tile.columns / kSlabColumns) * (slab_rows / 2);
 }
 
 /// kSlabColumns words of each of `count` rows.
@@ -98,15 +97,14 @@ struct Slab {
 /// `out = decay * out + weights x slab`, for `heads` heads or a whole strip if there are more.
 /// `weights` are laid out as scores, and `decay` as `Tile::max`.
 template <class Operands, int kHeads = kStripHeads>
-HWY_NOINLINE Prefetcher sum_strip(const Slab& slab, int heads, const float* weights,
-                                  const float* decay, float* out, std::int64_t out_stride,
-                                  Prefetcher prefetcher) {
+HWY_NOINLINE void sum_strip(const Slab& slab, int heads, const float* weights, const float* decay,
+                            float* out, std::int64_t out_stride, Prefetcher& shared) {
   if constexpr (kHeads > 1) {
     if (heads < kHeads) {
-      return sum_strip<Operands, kHeads - 1>(slab, heads, weights, decay, out, out_stride,
-                                             prefetcher);
+      return sum_strip<Operands, kHeads - 1>(slab, heads, weights, decay, out, out_stride, shared);
     }
   }
+  Prefetcher prefetcher = shared;
   // Starting from zero, not from `out`, keeps the rounding error of long lists small.
   Floats sums[kHeads][kSlabVectors];
   SPARSETILE_UNROLL
@@ -141,7 +139,7 @@ HWY_NOINLINE Prefetcher sum_strip(const Slab& slab, int heads, const float* weig
       hn::Store(hn::MulAdd(hn::Load(kFloats, to), factor, sums[head][v]), kFloats, to);
     }
   }
-  return prefetcher;
+  shared = prefetcher;
 }
 
 }  // namespace sparsetile::cpu::HWY_NAMESPACE
