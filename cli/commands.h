@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend.h"
+#include "bench/workload.h"
+
+// The commands print their results and throw their errors. main.cpp holds every flag.
+
+namespace sparsetile::cli {
+
+struct BenchOptions {
+  /// None means all.
+  std::vector<std::string> cases;
+  std::optional<std::string> json_path;
+  std::optional<int> replays;
+  Overrides overrides;
+};
+
+/// The benchmark's cases, separated by commas.
+std::string case_names();
+
+void bench(const BenchOptions& options, DeviceChoice device);
+void demo(DeviceChoice device);
+void print_info();
+void precompile_kernels(const std::string& architecture);
+
+}  // namespace sparsetile::cli
