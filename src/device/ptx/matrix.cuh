@@ -16,9 +16,10 @@ ST_DEVICE void load_matrices(u32 (&matrices)[4], u32 row_address) {
 }
 
 ST_DEVICE void store_matrices(u32 row_address, const u32 (&matrices)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
 }
 
 /// Two matrices; the addresses of lanes 16 and up are not used.

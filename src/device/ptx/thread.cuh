@@ -8,7 +8,7 @@
 #define ST_DEVICE __device__ __forceinline__
 #define ST_UNROLL _Pragma("unroll")
 #define ST_NO_UNROLL _Pragma("unroll 1")
-#define ST_KERNEL(name, Params, threads, resident_blocks)                 \
+#define ST_KERNEL(name, Params, threads, resident_blocks)                \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
       name(const __grid_constant__ Params params)
 

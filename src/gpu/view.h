@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "device/view.h"
+#include "sparsetile/tensor.h"
+
+namespace sparsetile::gpu {
+
+/// A tensor of rank kRank as a kernel parameter.
+template <int kRank>
+device::View<kRank> make_view(const Tensor& tensor) {
+  static_assert(static_cast<int>(DType::kBFloat16) == static_cast<int>(device::Scalar::kBFloat16) &&
+                static_cast<int>(DType::kInt64) == static_cast<int>(device::Scalar::kInt64));
+  device::View<kRank> view{tensor.data, {}, static_cast<device::Scalar>(tensor.dtype)};
+  for (int axis = 0; axis < kRank; ++axis) {
+    view.strides[axis] = tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+  }
+  return view;
+}
+
+template <int kRank>
+device::View<kRank> make_view(const std::optional<Tensor>& tensor) {
+  return tensor ? make_view<kRank>(*tensor) : device::View<kRank>{};
+}
+
+}  // namespace sparsetile::gpu

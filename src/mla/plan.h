@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "gpu/launch.h"
+#include "mla/kernels/params.h"
+#include "mla/problem.h"
+
+namespace sparsetile::mla {
+
+inline constexpr int kMaxGpuHeadDim = 576;
+inline constexpr int kMaxGpuValueDim = 512;
+inline constexpr int kGpuDimMultiple = 32;
+
+/// All that decides which kernels a call compiles.
+struct Variant {
+  DType dtype = DType::kBFloat16;
+  int head_dim = kMaxGpuHeadDim;
+  int value_dim = kMaxGpuValueDim;
+  int group_heads = 0;
+  bool aligned_keys = true;
+
+  friend auto operator<=>(const Variant&, const Variant&) = default;
+};
+
+/// One launch of the narrow or the wide kernel. Members that end in `_at` are workspace offsets.
+struct Pass {
+  Tiling tiling{};
+  gpu::Grid grid;
+  std::optional<std::size_t> counters_at;
+  std::optional<std::size_t> list_at;
+};
+
+/// The extra work of a call whose neighbouring queries may share a gather.
+struct Sharing {
+  Pass wide;
+  int capacity = 0;
+  int union_shared_bytes = 0;
+  std::size_t sizes_at = 0;
+  std::size_t rows_at = 0;
+  std::size_t masks_at = 0;
+};
+
+struct Plan {
+  Variant variant;
+  /// Takes each query alone: all of them, or those that `sharing` leaves.
+  Pass alone;
+  std::optional<Sharing> sharing;
+  /// Packed copies, for layouts that the copy engine cannot address.
+  std::optional<std::size_t> q_at;
+  std::optional<std::size_t> out_at;
+  std::size_t workspace_bytes = 0;
+};
+
+/// Throws Unsupported for a call past the GPU's limits.
+Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
+
+/// `q` or `out` as the kernels see it: [B, S, G, H / G, columns].
+Tensor split_heads(const Tensor& tensor, std::int64_t groups);
+
+/// The columns of the narrow kernel for this many heads in a group; 0 where the wide one runs.
+int narrow_heads(int group_heads);
+
+struct KernelSet {
+  gpu::KernelSpec alone;
+  gpu::KernelSpec wide;
+  gpu::KernelSpec unions;
+  gpu::KernelSpec work_lists;
+};
+
+/// Built once for each variant.
+const KernelSet& kernel_set(const Variant& variant);
+
+/// Every kernel that a call of this variant may launch, staging copies aside.
+std::vector<gpu::KernelSpec> kernels_for(const Variant& variant);
+
+}  // namespace sparsetile::mla
