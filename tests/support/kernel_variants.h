@@ -1,0 +1,45 @@
+#pragma once
+
+// Compiling a kernel takes seconds, on the card and on the host model alike. So GPU tests draw
+// their compile keys from this list, and all else about a call is random.
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "gpu/kernel_list.h"
+#include "mla/plan.h"
+
+namespace sparsetile::test {
+
+/// An entry stands for every head count that shares its kernels: up to 32 heads a group, those
+/// that round up to the same multiple of 8; beyond, all of them.
+inline constexpr std::array<mla::Variant, 11> kMlaVariants{{
+    {DType::kBFloat16, 576, 512, 8},
+    {DType::kBFloat16, 576, 512, 16},
+    {DType::kBFloat16, 576, 512, 24},
+    {DType::kBFloat16, 576, 512, 32},
+    {DType::kBFloat16, 576, 512, 64},
+    {DType::kFloat16, 512, 512, 16},
+    {DType::kFloat16, 512, 512, 64},
+    {DType::kBFloat16, 32, 32, 8},
+    {DType::kFloat16, 288, 256, 24},
+    {DType::kBFloat16, 416, 416, 64},
+    {DType::kBFloat16, 96, 64, 16, false},
+}};
+
+/// Every kernel that the tests of the operations can launch.
+inline std::vector<gpu::KernelSpec> test_kernels() {
+  std::vector<gpu::KernelSpec> kernels;
+  const auto add = [&](const std::vector<gpu::KernelSpec>& more) {
+    kernels.insert(kernels.end(), more.begin(), more.end());
+  };
+  for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant));
+  add(merge::tuned_kernels());
+  add(layout::tuned_kernels());
+  std::ranges::sort(kernels);
+  kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
+  return kernels;
+}
+
+}  // namespace sparsetile::test
