@@ -2,6 +2,7 @@
 
 #include "cpu/kernels.h"
 
+#include <atomic>
 #include <vector>
 
 // Tiles of registers need vectors of a known size, and more x86 targets only slow the build.
@@ -94,12 +95,21 @@ std::vector<Kernels> detect_kernels() {
   return found;
 }
 
+std::atomic<const Kernels*> chosen_kernels{nullptr};
+
 }  // namespace
 
 std::span<const Kernels> supported_kernels() {
   static const std::vector<Kernels> kFound = detect_kernels();
   return kFound;
 }
+
+const Kernels& current_kernels() {
+  const Kernels* chosen = chosen_kernels;
+  return chosen != nullptr ? *chosen : supported_kernels().front();
+}
+
+void use_kernels(const Kernels& kernels) { chosen_kernels = &kernels; }
 
 }  // namespace sparsetile::cpu
 #endif

@@ -68,6 +68,10 @@ struct Kernels {
 /// Every set of kernels that this processor can run, fastest first. Never empty.
 std::span<const Kernels> supported_kernels();
 
-inline const Kernels& best_kernels() { return supported_kernels().front(); }
+/// The kernels that calls run with: the fastest, unless `use_kernels` has chosen others.
+const Kernels& current_kernels();
+
+/// Lets tests run each of `supported_kernels()`.
+void use_kernels(const Kernels& kernels);
 
 }  // namespace sparsetile::cpu

@@ -20,7 +20,7 @@ double measure_once(int threads, Clock::duration duration) {
   const Clock::time_point start = Clock::now();
   parallel_for(threads, threads, [&](std::int64_t item, int /*worker*/) {
     do {
-      flops[item] += best_kernels().multiply_add_burst(kRounds);
+      flops[item] += current_kernels().multiply_add_burst(kRounds);
     } while (Clock::now() < start + duration);
   });
   const std::chrono::duration<double> elapsed = Clock::now() - start;
@@ -29,7 +29,7 @@ double measure_once(int threads, Clock::duration duration) {
 
 }  // namespace
 
-std::string simd_target() { return std::string(best_kernels().name); }
+std::string simd_target() { return std::string(current_kernels().name); }
 
 double measure_peak_flops() {
   constexpr int kTrials = 10;

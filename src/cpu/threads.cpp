@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <fstream>
+#include <sstream>
+#include <string>
 
 #include "core/errors.h"
 
@@ -14,9 +17,22 @@ namespace {
 
 std::atomic<int> requested_threads{0};
 
-// Taken when the library loads, not at its first call: other code shares OpenMP's thread pool
-// and may have started it before the fork.
-const pid_t kLoadingProcess = getpid();
+// Whether Linux says that this process has been forked and has not called exec since.
+bool started_by_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
+  constexpr int kFieldsBeforeFlags = 6;          // after the name, which ends with ')'
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int field = 0; field < kFieldsBeforeFlags; ++field) fields >> line;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
+// Other code shares OpenMP's thread pool, and may have started it before a fork. So every fork
+// counts, even one that came before this library was loaded.
+const pid_t kThreadedProcess = started_by_fork() ? 0 : getpid();
 
 }  // namespace
 
@@ -29,7 +45,7 @@ void set_threads(int count) {
 }
 
 int thread_count() {
-  if (getpid() != kLoadingProcess) return 1;
+  if (getpid() != kThreadedProcess) return 1;
   const int requested = requested_threads;
   return requested > 0 ? requested : omp_get_max_threads();
 }

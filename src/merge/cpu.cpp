@@ -22,7 +22,7 @@ void* out_of(const Problem& problem, const AttentionState& state, std::int64_t r
 
 // `values` and `sum` are scratch, each as long as a row.
 void merge_row(const Problem& problem, std::int64_t row, float* values, float* sum) {
-  const cpu::Kernels& kernels = cpu::best_kernels();
+  const cpu::Kernels& kernels = cpu::current_kernels();
   float max = -kInfinity;
   for (const AttentionState& part : problem.parts) {
     const float lse = lse_of(problem, part, row);

@@ -1,8 +1,6 @@
 // A task is a block of the heads of one query and group, over that query's whole list. No sum
 // crosses tasks, so neither the thread count nor the rest of the batch can change a bit.
 
-#include "mla/cpu.h"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -11,6 +9,7 @@
 
 #include "cpu/attention.h"
 #include "cpu/threads.h"
+#include "mla/problem.h"
 
 namespace sparsetile::mla {
 namespace {
@@ -153,7 +152,8 @@ class Worker {
 
 }  // namespace
 
-void run_on_cpu(const Problem& problem, const cpu::Kernels& kernels) {
+void run_on_cpu(const Problem& problem) {
+  const cpu::Kernels& kernels = cpu::current_kernels();
   const int threads = cpu::thread_count();
   const int block_heads = heads_per_task(problem, threads);
   const std::int64_t tasks =
@@ -166,7 +166,5 @@ void run_on_cpu(const Problem& problem, const cpu::Kernels& kernels) {
     worker->run(task_at(problem, block_heads, item));
   });
 }
-
-void run_on_cpu(const Problem& problem) { run_on_cpu(problem, cpu::best_kernels()); }
 
 }  // namespace sparsetile::mla
