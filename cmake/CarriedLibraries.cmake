@@ -3,7 +3,8 @@
 
 set(SPARSETILE_CARRIED_DIR ${PROJECT_BINARY_DIR}/lib)
 file(MAKE_DIRECTORY ${SPARSETILE_CARRIED_DIR})
-set(CMAKE_BUILD_RPATH ${SPARSETILE_CARRIED_DIR} "$ORIGIN")
+# Programs lie one or two folders deep in the build.
+set(CMAKE_BUILD_RPATH "$ORIGIN/../lib" "$ORIGIN/../../lib")
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 # Copies those of the targets that are shared libraries into the build folder.
