@@ -20,11 +20,12 @@ int total_of(std::string_view log, std::string_view unit) {
 }  // namespace
 
 KernelReport parse_report(std::string_view log) {
+  const auto says = [&](std::string_view text) { return log.find(text) != std::string_view::npos; };
   return {
       .registers = total_of(log, " registers"),
       .stack_bytes = total_of(log, " bytes stack frame"),
       .spill_bytes = total_of(log, " bytes spill"),
-      .serialized_wgmma = log.find("instructions are serialized") != std::string_view::npos,
+      .serialized_wgmma = says("instructions are serialized") || says("warpgroup.wait is injected"),
   };
 }
 

@@ -12,7 +12,7 @@ struct KernelReport {
   int stack_bytes = 0;
   /// Spill stores and loads together.
   int spill_bytes = 0;
-  /// Whether it waits for each `wgmma` before it issues the next.
+  /// Whether it added waits for `wgmma` that the source does not have.
   bool serialized_wgmma = false;
 };
 

@@ -1,0 +1,154 @@
+#include "gpu/compile.h"
+
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include <fstream>
+
+#include "gpu/kernel_list.h"
+#include "gpu/kernel_report.h"
+#include "scratch.h"
+#include "small_kernels.h"
+#include "sparsetile/error.h"
+
+namespace sparsetile::gpu {
+namespace {
+
+using test::adding_kernel;
+using test::small_kernel;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class CompileTest : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT_NVRTC(); }
+
+  /// No folder can be made below a file.
+  std::filesystem::path unwritable_folder() const {
+    std::ofstream(scratch.folder() / "file") << "text";
+    return scratch.folder() / "file" / "cache";
+  }
+
+  const test::ScratchCache scratch;
+};
+
+KernelReport report_of(const KernelSpec& spec) {
+  return parse_report(compile(spec, kHopperTarget).image.log);
+}
+
+TEST_F(CompileTest, CompilesOnce) {
+  const CompiledKernel first = compile(adding_kernel(1), kHopperTarget);
+  const CompiledKernel second = compile(adding_kernel(1), kHopperTarget);
+  EXPECT_TRUE(first.image.cubin.starts_with("\177ELF"));
+  EXPECT_FALSE(first.was_cached);
+  EXPECT_TRUE(second.was_cached);
+  EXPECT_EQ(first.image, second.image);
+}
+
+TEST_F(CompileTest, KeepsVariantsAndTargetsApart) {
+  KernelSpec narrow = adding_kernel(1);
+  narrow.threads = 32;
+  compile(adding_kernel(1), kHopperTarget);
+  EXPECT_FALSE(compile(adding_kernel(2), kHopperTarget).was_cached);
+  EXPECT_FALSE(compile(narrow, kHopperTarget).was_cached);
+  EXPECT_FALSE(compile(adding_kernel(1), "sm_80").was_cached);
+}
+
+TEST_F(CompileTest, RepairsADamagedEntry) {
+  compile(adding_kernel(1), kHopperTarget);
+  std::filesystem::resize_file(scratch.files().at(0), 100);
+  EXPECT_FALSE(compile(adding_kernel(1), kHopperTarget).was_cached);
+  EXPECT_TRUE(compile(adding_kernel(1), kHopperTarget).was_cached);
+}
+
+TEST_F(CompileTest, WorksWithoutAWritableCache) {
+  const test::ScopedVariable folder("SPARSETILE_CACHE_DIR", unwritable_folder().c_str());
+  const CompiledKernel kernel = compile(adding_kernel(1), kHopperTarget);
+  EXPECT_TRUE(kernel.image.cubin.starts_with("\177ELF"));
+  EXPECT_TRUE(kernel.store_error);
+}
+
+TEST_F(CompileTest, AnErrorCarriesTheLogAndIsNotKept) {
+  EXPECT_THAT([] { compile(small_kernel("*words = nonsense;"), kHopperTarget); },
+              ThrowsMessage<DeviceError>(HasSubstr("\"nonsense\" is undefined")));
+  EXPECT_TRUE(scratch.files().empty());
+}
+
+TEST_F(CompileTest, ReportsAStackFrame) {
+  const KernelReport report = report_of(small_kernel(R"(
+      u32 counts[64] = {};
+      for (u32 i = 0; i < words[0]; ++i) ++counts[words[i] % 64];
+      words[0] = counts[words[1] % 64];)"));
+  EXPECT_GE(report.stack_bytes, 256);
+  EXPECT_EQ(report.spill_bytes, 0);
+}
+
+TEST_F(CompileTest, ReportsSpills) {
+  KernelSpec spec = small_kernel(R"(
+      u32 live[64];
+      ST_UNROLL for (int i = 0; i < 64; ++i) live[i] = words[ptx::thread_index() + 128 * i];
+      ptx::sync_block();
+      ST_UNROLL for (int i = 0; i < 64; ++i) words[ptx::thread_index() + 129 * i] = live[i];)");
+  spec.resident_blocks = 16;
+  const KernelReport report = report_of(spec);
+  EXPECT_EQ(report.registers, 32);
+  EXPECT_GT(report.spill_bytes, 0);
+}
+
+TEST_F(CompileTest, ReportsSerializedWgmma) {
+  const auto serialized = [](const std::string& steps) {
+    const std::string before = R"cuda(
+        float d[4] = {};
+        const auto multiply = [&] {
+          asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"
+                       " {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(1ULL));
+        };
+        asm volatile("wgmma.fence.sync.aligned;");)cuda";
+    const std::string after = R"cuda(
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+        words[1] = d[0] + d[1] + d[2] + d[3];)cuda";
+    return report_of(small_kernel(before + steps + after)).serialized_wgmma;
+  };
+  EXPECT_FALSE(serialized("multiply(); multiply();"));
+  EXPECT_TRUE(serialized("multiply(); d[0] = words[3]; multiply();"));
+  EXPECT_TRUE(serialized("for (u32 i = 0; i < words[0]; ++i) { multiply(); d[0] *= d[1]; }"));
+}
+
+TEST_F(CompileTest, PrecompileRefusesAnUnwritableCache) {
+  const test::ScopedVariable folder("SPARSETILE_CACHE_DIR", unwritable_folder().c_str());
+  EXPECT_THAT([] { precompile(); }, ThrowsMessage<DeviceError>(HasSubstr("file/cache")));
+}
+
+TEST(Precompile, RefusesOtherArchitectures) {
+  EXPECT_THAT([] { precompile("sm_70"); },
+              ThrowsMessage<Unsupported>(HasSubstr("'sm_70', expected sm_90a")));
+}
+
+// Uses the user's cache, whose entries keep the report, so only changed kernels cost time.
+TEST(TunedKernels, PrecompileAndStayInRegisters) {
+  SKIP_WITHOUT_NVRTC();
+  const std::vector<KernelSpec> specs = tuned_kernels();
+  int reports = 0;
+  const int total = precompile("sm_90a", [&](const PrecompileProgress& progress) {
+    EXPECT_EQ(progress.kernel, specs.at(reports).function);
+    EXPECT_EQ(progress.done, ++reports);
+  });
+  ASSERT_GT(total, 0);
+  EXPECT_EQ(reports, total);
+
+  compile_all(specs, kHopperTarget, [](const KernelSpec& spec, const CompiledKernel& kernel) {
+    SCOPED_TRACE(spec.function + "\n" + kernel.image.log);
+    const KernelReport report = parse_report(kernel.image.log);
+    fmt::print("{:3} registers  {}\n", report.registers, spec.function);
+    EXPECT_TRUE(kernel.was_cached);
+    EXPECT_GT(report.registers, 0);
+    EXPECT_EQ(report.spill_bytes, 0);
+    EXPECT_EQ(report.stack_bytes, 0);
+    EXPECT_FALSE(report.serialized_wgmma);
+    EXPECT_THAT(kernel.image.log, testing::Not(HasSubstr("Performance Loss")));
+  });
+}
+
+}  // namespace
+}  // namespace sparsetile::gpu

@@ -1,0 +1,7 @@
+# A user's project, built against the installed package.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+find_package(sparsetile 0.1 REQUIRED)
+add_executable(consumer main.cpp)
+target_link_libraries(consumer PRIVATE sparsetile::sparsetile)
