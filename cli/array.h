@@ -46,6 +46,7 @@ class Array {
 /// The scratch memory of a call, which the CPU does not need.
 class Workspace {
  public:
+  Workspace() = default;
   Workspace(Device device, std::size_t bytes)
       : buffer_(bytes == 0 ? gpu::Buffer() : gpu::Buffer(device.index, bytes)) {}
 

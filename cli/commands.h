@@ -6,6 +6,7 @@
 
 #include "backend.h"
 #include "bench/workload.h"
+#include "sparsetile/mla.h"
 
 // The commands print their results and throw their errors. main.cpp holds every flag.
 
@@ -19,11 +20,25 @@ struct BenchOptions {
   Overrides overrides;
 };
 
+struct RunOptions {
+  /// Safetensors files, and `name=file.npy`.
+  std::vector<std::string> inputs;
+  std::string output;
+  std::optional<DType> dtype;
+};
+
+struct SparseMlaFlags {
+  /// The scalar options; tensors come from the inputs.
+  SparseMlaOptions options;
+  bool max_logits = false;
+};
+
 /// The benchmark's cases, separated by commas.
 std::string case_names();
 
 void bench(const BenchOptions& options, DeviceChoice device);
 void demo(DeviceChoice device);
+void run_sparse_mla(const RunOptions& options, const SparseMlaFlags& flags, DeviceChoice device);
 void print_info();
 void precompile_kernels(const std::string& architecture);
 

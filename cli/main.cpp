@@ -21,6 +21,7 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
 
+constexpr std::int64_t kOne = 1;
 constexpr std::int64_t kMaxBenchTokens = std::int64_t{1} << 24;
 constexpr int kMaxReplays = 100000;
 
@@ -70,19 +71,25 @@ struct Flags {
   DeviceChoice device = DeviceChoice::kAuto;
   std::optional<int> threads;
   BenchOptions bench;
+  RunOptions run;
+  SparseMlaFlags sparse_mla;
   std::string architecture = "sm_90a";
 };
 
-/// Adds a command that runs an operation, with the flags that all such commands have.
-CLI::App& add_device_command(CLI::App& parent, const std::string& name, const std::string& help,
-                             Flags& flags, const std::function<void()>& action) {
-  CLI::App& command = *parent.add_subcommand(name, help);
+/// These may stand before a command's name too.
+void add_device_flags(CLI::App& command, Flags& flags) {
   add_choice<DeviceChoice>(
       command, "--device", flags.device,
       {{"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}},
       "Where to run (default: the GPU if it can, else the CPU)");
   add_number(command, "--threads", flags.threads, 1, cpu::kMaxThreads,
              "CPU threads (default: all)");
+}
+
+CLI::App& add_device_command(CLI::App& parent, const std::string& name, const std::string& help,
+                             Flags& flags, const std::function<void()>& action) {
+  CLI::App& command = *parent.add_subcommand(name, help);
+  add_device_flags(command, flags);
   command.callback([&flags, action] {
     if (flags.threads) set_threads(*flags.threads);
     action();
@@ -104,7 +111,6 @@ void add_bench(CLI::App& app, Flags& flags) {
              "Timed runs (default: 25 on a GPU, up to 5 on the CPU)");
 
   Overrides& shape = options.overrides;
-  constexpr std::int64_t kOne = 1;
   add_number(command, "--heads", shape.heads, kOne, mla::kMaxHeads, "Override the query heads");
   add_number(command, "--queries", shape.queries, kOne, kMaxBenchTokens, "Override the queries");
   add_number(command, "--keys", shape.keys, kOne, kMaxBenchTokens, "Override the keys");
@@ -113,27 +119,86 @@ void add_bench(CLI::App& app, Flags& flags) {
   command.add_flag("--batch-invariant", shape.batch_invariant, "Run with batch_invariant");
 }
 
+/// Adds an operation of `run`, with the flags that all have.
+CLI::App& add_operation(CLI::App& run, const std::string& name, const std::string& help,
+                        Flags& flags, const std::function<void()>& action) {
+  CLI::App& command = add_device_command(run, name, help, flags, action);
+  command.add_option("INPUT", flags.run.inputs, "Safetensors files, or NAME=FILE.npy")->required();
+  command.add_option("-o,--output", flags.run.output, "The safetensors file to write")
+      ->type_name("FILE")
+      ->required();
+  add_dtype(command, flags.run.dtype, "The type to compute in and save (default: the inputs')");
+  return command;
+}
+
+void add_sparse_mla(CLI::App& run, Flags& flags) {
+  CLI::App& command =
+      add_operation(run, "sparse-mla", "q, kv, indices [lengths, sink, q_offset] -> out, lse",
+                    flags, [&] { run_sparse_mla(flags.run, flags.sparse_mla, flags.device); });
+  SparseMlaOptions& options = flags.sparse_mla.options;
+  using Float = std::numeric_limits<float>;
+  using Integer = std::numeric_limits<std::int64_t>;
+  add_number(command, "--scale", options.scale, Float::lowest(), Float::max(),
+             "Multiplies each dot product (default: D ** -0.5)");
+  add_number(command, "--value-dim", options.value_dim, kOne, Integer::max(),
+             "How many of a key's first numbers are its value (default: 512)");
+  command.add_flag("--causal", options.causal, "Hide the rows after each query's position");
+  add_number(command, "--q-offset", options.q_offset, Integer::min(), Integer::max(),
+             "The first query's position (default: keys - queries)");
+  add_number(command, "--kv-stride", options.kv_stride, kOne, Integer::max(),
+             "The tokens that one row of kv stands for (default: 1)");
+  command.add_flag("--batch-invariant", options.batch_invariant,
+                   "Make a row's bits independent of the other rows");
+  add_choice<LseConvention>(
+      command, "--lse-convention", options.lse_convention,
+      {{"standard", LseConvention::kStandard}, {"flash-mla", LseConvention::kFlashMla}},
+      "flash-mla leaves the sink out of lse, and gives an empty row +inf");
+  command.add_flag("--max-logits", flags.sparse_mla.max_logits,
+                   "Also save each row's largest logit");
+}
+
+/// Has a missing or unknown subcommand refused with the names of those that exist.
+void require_subcommand(CLI::App& parent, const std::string& noun) {
+  parent.require_subcommand(0, 1);
+  parent.prefix_command();
+  // This runs before any subcommand's own callback.
+  parent.parse_complete_callback([&parent, noun] {
+    const std::vector<std::string> unparsed = parent.remaining();
+    if (unparsed.empty() && !parent.get_subcommands().empty()) return;
+    std::string names;
+    for (const CLI::App* command : parent.get_subcommands({})) {
+      names += (names.empty() ? "" : ", ") + command->get_name();
+    }
+    throw InvalidArgument(fmt::format(
+        "{}, expected one of {}",
+        unparsed.empty() ? "no " + noun : fmt::format("unknown {} '{}'", noun, unparsed.front()),
+        names));
+  });
+}
+
 int parse_and_run(int argc, char** argv) {
   Flags flags;
   CLI::App app("Kernels for sparse LLM inference", "sparsetile");
   app.set_version_flag("--version", fmt::format("sparsetile {}", version()));
-  app.require_subcommand(0, 1);
+  add_device_flags(app, flags);
 
   add_device_command(app, "demo", "Run, check and time the main sparse MLA case", flags,
                      [&] { demo(flags.device); });
+  CLI::App& run = *app.add_subcommand("run", "Run an operation on tensors from files");
+  add_device_flags(run, flags);
+  add_sparse_mla(run, flags);
+  require_subcommand(run, "operation");
   add_bench(app, flags);
   app.add_subcommand("info", "Say which back ends work here")->callback(print_info);
   app.add_subcommand("precompile", "Compile the tuned GPU kernels into the cache; needs no GPU")
       ->callback([&] { precompile_kernels(flags.architecture); })
       ->add_option("--arch", flags.architecture, "The architecture (default: sm_90a)");
+  require_subcommand(app, "command");
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
-  }
-  if (app.get_subcommands().empty()) {
-    throw InvalidArgument("no command, expected demo, run, bench, info or precompile; see --help");
   }
   if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
   return 0;

@@ -70,8 +70,10 @@ Bench::Bench(Backend backend, std::optional<int> replays)
 std::string Bench::limit_basis() const {
   if (card_rates_) return "the work at this card's measured rates";
   if (backend_.is_gpu()) return "unknown, since this card's rates have not been measured";
-  return fmt::format("useful flops at the measured float32 multiply-add peak, {:.0f} GFLOPS",
-                     cpu_peak_flops_ / 1e9);
+  return fmt::format(
+      "useful flops at the measured float32 multiply-add peak, {:.0f} GFLOPS "
+      "(bfloat16 instructions can exceed it)",
+      cpu_peak_flops_ / 1e9);
 }
 
 std::optional<Limit> Bench::limit_of(const Workload& workload) const {
