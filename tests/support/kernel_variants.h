@@ -14,7 +14,7 @@ namespace sparsetile::test {
 
 /// An entry stands for every head count that shares its kernels: up to 32 heads a group, those
 /// that round up to the same multiple of 8; beyond, all of them.
-inline constexpr std::array<mla::Variant, 11> kMlaVariants{{
+inline constexpr std::array<mla::Variant, 14> kMlaVariants{{
     {DType::kBFloat16, 576, 512, 8},
     {DType::kBFloat16, 576, 512, 16},
     {DType::kBFloat16, 576, 512, 24},
@@ -23,9 +23,12 @@ inline constexpr std::array<mla::Variant, 11> kMlaVariants{{
     {DType::kFloat16, 512, 512, 16},
     {DType::kFloat16, 512, 512, 64},
     {DType::kBFloat16, 32, 32, 8},
+    {DType::kBFloat16, 32, 32, 64},
     {DType::kFloat16, 288, 256, 24},
+    {DType::kFloat16, 288, 256, 64},
     {DType::kBFloat16, 416, 416, 64},
     {DType::kBFloat16, 96, 64, 16, false},
+    {DType::kBFloat16, 96, 64, 64, false},
 }};
 
 /// Every kernel that the tests of the operations can launch.
