@@ -14,7 +14,7 @@ float rounded_to(DType dtype, float value) {
 }
 
 double ulp(DType dtype, double magnitude) {
-  if (dtype == DType::kFloat32) return 1e-5 * magnitude;
+  if (dtype == DType::kFloat32) return 1e-5 * std::abs(magnitude);
   const int fraction_bits = dtype == DType::kBFloat16 ? 7 : 10;
   const int least_exponent = dtype == DType::kBFloat16 ? -126 : -14;
   return std::ldexp(1.0, std::max(std::ilogb(magnitude), least_exponent) - fraction_bits);
