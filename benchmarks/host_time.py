@@ -1,0 +1,67 @@
+"""Measures the host time of warm PyTorch calls: `python benchmarks/host_time.py [cpu|cuda]`.
+
+The figure is the median over 200 rounds of the mean of 20 calls. The card is idle at the start of
+each round and its queue never fills, so the host waits for nothing. On the CPU the batch is empty,
+which leaves the cost of the Python layer.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import sparsetile as st
+from sparsetile.compat.flash_mla import flash_mla_sparse_fwd
+
+ROUNDS = 200
+CALLS = 20
+
+
+def host_microseconds(call: Callable[[], object], device: str) -> float:
+    call()
+    means = []
+    for _ in range(ROUNDS):
+        if device == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        means.append((time.perf_counter() - start) / CALLS)
+    return 1e6 * statistics.median(means)
+
+
+def inputs(queries: int, picks: int, device: str) -> tuple[torch.Tensor, ...]:
+    q = torch.randn(queries, 16, 576, dtype=torch.bfloat16, device=device)
+    kv = torch.randn(4096, 1, 576, dtype=torch.bfloat16, device=device)
+    indices = torch.randint(4096, (queries, 1, picks), dtype=torch.int32, device=device)
+    return q, kv, indices
+
+
+def calls(device: str) -> dict[str, Callable[[], object]]:
+    small = inputs(8, 2048, device) if device == "cuda" else inputs(0, 0, device)
+    state = st.sparse_mla(*small)
+    named: dict[str, Callable[[], object]] = {
+        "sparse_mla": partial(st.sparse_mla, *small),
+        "sparse_mla, out=": partial(st.sparse_mla, *small, out=state[0]),
+        "flash_mla_sparse_fwd": partial(flash_mla_sparse_fwd, *small, 0.04),
+        "merge_states of 2": partial(st.merge_states, [state, state]),
+        "torch.add, for scale": partial(torch.add, state[0], state[0]),
+    }
+    if device == "cuda":
+        main_case = inputs(4096, 2048, device)
+        named["sparse_mla, 4,096 queries"] = partial(st.sparse_mla, *main_case, causal=True)
+    return named
+
+
+def main() -> None:
+    device = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+    print(torch.cuda.get_device_name() if device == "cuda" else "CPU")
+    for name, call in calls(device).items():
+        print(f"{name:28}{host_microseconds(call, device):6.1f} us")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Kernels for sparse LLM inference, on PyTorch, NumPy, JAX, CuPy and other DLPack arrays."""
+
+from typing import TYPE_CHECKING
+
+from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
+from sparsetile._merge import merge_states
+from sparsetile._mla import sparse_mla
+from sparsetile._runtime import info, precompile, set_threads
+
+__all__ = [
+    "CacheFull",
+    "DeviceError",
+    "Error",
+    "InvalidArgument",
+    "Timeout",
+    "Unsupported",
+    "__version__",
+    "info",
+    "merge_states",
+    "precompile",
+    "set_threads",
+    "sparse_mla",
+]
+
+if TYPE_CHECKING:
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> str:
+        """Reads the version on demand, since that takes longer than the whole import."""
+        if name != "__version__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib.metadata import version
+
+        return version(__name__)

@@ -1,0 +1,99 @@
+"""PyTorch's tensors in eager calls, which bypass torch.library: it costs more than all the rest."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from sparsetile._arrays.kind import Kind, Shape, TypeName, unreadable
+from sparsetile._native import library
+from sparsetile._operation import Array, Arrays, Operation, Scalars
+
+NO_GRADIENTS = (
+    "requires a gradient, expected none: there is no backward pass, so use torch.no_grad() or "
+    "detach()"
+)
+
+_TYPES = {"float32": torch.float32, "uint8": torch.uint8}
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+_mark_modified = torch.autograd.graph.increment_version
+
+
+@cache
+def _function(name: str) -> Any:
+    return getattr(library, name)
+
+
+def _holds_no_data(array: Array) -> bool:
+    """Meta tensors, and subclasses that define their own operators, as fake tensors do."""
+    return isinstance(array, torch.Tensor) and (
+        array.is_meta or type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+class TorchKind(Kind):
+    def empty(self, like: Array, shape: Shape, dtype: TypeName | None = None) -> Array:
+        # Not through DLPack: record_stream ignores a tensor that comes that way.
+        return (
+            like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=_TYPES[dtype])
+        )
+
+    def stage(self, array: Array, written: bool) -> Array:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise BufferError(NO_GRADIENTS)
+        return array.resolve_neg()
+
+    def export(self, array: Array, written: bool, stream: int) -> Any:
+        if _holds_no_data(array):
+            raise BufferError("holds no data of its own, expected an ordinary tensor")
+        try:
+            return tvm_ffi.from_dlpack(torch.utils.dlpack.to_dlpack(array))
+        except (BufferError, RuntimeError) as error:
+            raise unreadable(error) from None
+
+    def commit(self, array: Array, staged: Array) -> None:
+        if staged is not array:
+            array.copy_(staged)
+        _mark_modified(array)
+
+    def card(self, array: Array) -> int | None:
+        return int(array.get_device()) if array.is_cuda else None
+
+    def current_stream(self, card: int) -> int:
+        return int(torch.cuda.current_stream(card).cuda_stream)
+
+    def hold_back(self, stream: int, card: int) -> None:
+        waiting = (
+            torch.cuda.ExternalStream(stream, card) if stream else torch.cuda.default_stream(card)
+        )
+        waiting.wait_stream(torch.cuda.current_stream(card))
+
+    def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
+        arrays = inputs + results
+        for array in arrays:
+            if array is not None and (
+                type(array) not in _ORDINARY
+                or (array.requires_grad and torch.is_grad_enabled())
+                or array.is_neg()
+            ):
+                break
+        else:
+            # The binding takes the stream and the workspace from PyTorch itself.
+            try:
+                done = not _function(operation.name)(None, None, *arrays, *scalars)
+            except (BufferError, RuntimeError):
+                done = False  # A tensor was not exported. The long way says which.
+            if done:
+                _mark_modified(results[0])
+                return
+
+        if any(map(_holds_no_data, arrays)):
+            from sparsetile._arrays.torch_ops import KIND as TRACED
+
+            TRACED.run(operation, inputs, results, scalars)
+        else:
+            super().run(operation, inputs, results, scalars)
+
+
+KIND = TorchKind()

@@ -1,0 +1,1 @@
+"""Drop-in modules with other libraries' signatures, layouts and conventions."""
