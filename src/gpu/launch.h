@@ -33,6 +33,8 @@ struct KernelSpec {
   int threads = 0;
   /// Blocks that must fit one multiprocessor, which caps the registers.
   int resident_blocks = 1;
+  /// Text that follows the header, for a `function` that the library does not embed.
+  std::string source{};
 
   friend auto operator<=>(const KernelSpec&, const KernelSpec&) = default;
 };

@@ -1,0 +1,46 @@
+sparsetile_require(Boost)
+
+set(source_dir ${PROJECT_SOURCE_DIR}/src)
+set(sanitizers -fsanitize=address,alignment,bounds,shift-exponent,signed-integer-overflow)
+
+# How the model compiles a kernel. Its own device/ptx comes first on the include path.
+set(kernel_command "'${CMAKE_CXX_COMPILER}'" -std=c++20 -O1 -g1 -fPIC -nostdinc
+  -fno-strict-aliasing ${sanitizers} -fno-sanitize-recover=all
+  "-I'${CMAKE_CURRENT_SOURCE_DIR}/include'" "-I'${source_dir}'")
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-ftrivial-auto-var-init=pattern SPARSETILE_CAN_POISON_LOCALS)
+if(SPARSETILE_CAN_POISON_LOCALS)
+  list(APPEND kernel_command -ftrivial-auto-var-init=pattern)
+endif()
+list(JOIN kernel_command " " kernel_command)
+set_property(SOURCE compiler.cpp PROPERTY COMPILE_DEFINITIONS
+  SPARSETILE_MODEL_COMPILER="${kernel_command}"
+  SPARSETILE_MODEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
+
+# The library on a pretend card. Only kernels are instrumented: the model checks its own ranges.
+add_library(sparsetile_model OBJECT
+  backtrace.cpp block.cpp card.cpp compiler.cpp copies.cpp fiber.cpp matrices.cpp scheduler.cpp
+  synchronization.cpp)
+target_include_directories(sparsetile_model PRIVATE include INTERFACE .)
+target_compile_options(sparsetile_model PRIVATE -O3 -fno-strict-aliasing)
+target_link_libraries(sparsetile_model PUBLIC sparsetile_internal Boost::context)
+target_sources(sparsetile_model INTERFACE $<TARGET_OBJECTS:sparsetile_host_objects>)
+target_link_options(sparsetile_model INTERFACE ${sanitizers} -rdynamic)
+
+add_executable(sparsetile_model_tests main.cpp faults_test.cpp)
+target_link_libraries(sparsetile_model_tests PRIVATE
+  sparsetile_model sparsetile_probe_tests GTest::gmock)
+add_test(NAME model.primitives COMMAND sparsetile_model_tests --gtest_filter=Ptx*)
+add_test(NAME model.faults COMMAND sparsetile_model_tests --gtest_filter=Model*)
+
+add_executable(sparsetile_model_op_tests main.cpp)
+target_link_libraries(sparsetile_model_op_tests PRIVATE sparsetile_model sparsetile_op_tests)
+foreach(shard 0 1)
+  add_test(NAME model.operations.${shard} COMMAND sparsetile_model_op_tests --gtest_filter=*/Gpu)
+  set_property(TEST model.operations.${shard} PROPERTY ENVIRONMENT
+    GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${shard} SPARSETILE_REQUIRE_GPU=1)
+endforeach()
+
+# The model reports deadlocks, but a kernel can still loop for ever.
+get_property(tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

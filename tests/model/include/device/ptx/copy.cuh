@@ -1,0 +1,26 @@
+#pragma once
+
+#include "device/ptx/thread.cuh"
+#include "device/tensor_map.h"
+
+namespace sparsetile::ptx {
+
+using model::arrive_after_copies;
+using model::copy_async;
+using model::prefetch;
+using model::wait_for_tensor_stores;
+
+struct BoxOrigin {
+  int at[5];
+};
+
+ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
+                           u32 barrier) {
+  model::tensor_load(target, map, origin.at, barrier);
+}
+
+ST_DEVICE void tensor_store(const device::TensorMap& map, const BoxOrigin& origin, u32 source) {
+  model::tensor_store(map, origin.at, source);
+}
+
+}  // namespace sparsetile::ptx

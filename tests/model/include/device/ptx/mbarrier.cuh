@@ -1,0 +1,15 @@
+#pragma once
+
+#include "device/ptx/thread.cuh"
+
+namespace sparsetile::ptx {
+
+using model::mbarrier_arrive;
+using model::mbarrier_expect_bytes;
+using model::mbarrier_init;
+using model::mbarrier_wait;
+
+/// The model's memory is sequentially consistent.
+ST_DEVICE void fence_async_proxy() {}
+
+}  // namespace sparsetile::ptx

@@ -1,0 +1,215 @@
+// 16-bit numbers, ldmatrix, stmatrix and wgmma.
+
+#include <algorithm>
+#include <cmath>
+
+#include "block.h"
+#include "core/half.h"
+
+namespace sparsetile::model {
+namespace {
+
+using device::Half;
+
+constexpr int kWarpRows = 16;
+constexpr int kDepth = 16;
+constexpr int kMaxColumns = 256;
+
+/// An operand as float32, indexed by the summed dimension and then by the other.
+using Panel = std::array<std::array<float, kMaxColumns>, kDepth>;
+
+/// The value of every bit pattern.
+const float* values_of(Half type) {
+  static const auto tables = [] {
+    std::array<std::vector<float>, 2> values;
+    for (u32 bits = 0; bits < 0x10000; ++bits) {
+      values[0].push_back(bfloat16_to_float(bits));
+      values[1].push_back(float16_to_float(bits));
+    }
+    return values;
+  }();
+  return tables[type == Half::kBFloat16 ? 0 : 1].data();
+}
+
+struct Descriptor {
+  u32 start;
+  u32 leading_offset;
+  u32 stride_offset;
+};
+
+Descriptor decode(u64 bits) {
+  constexpr u64 kOffsetFields = 0x3FFF'3FFF'3FFF;
+  constexpr u64 kSwizzle128 = u64{1} << 62;
+  if ((bits & ~kOffsetFields) != kSwizzle128) {
+    fault("wgmma: descriptor {:#018x}: only the 128-byte swizzle without a base offset is modelled",
+          bits);
+  }
+  const auto field = [&](int shift) { return static_cast<u32>(bits >> shift & 0x3FFF) << 4; };
+  const Descriptor descriptor{field(0), field(16), field(32)};
+  if (descriptor.start % 1024 >= 128) {
+    fault("wgmma: descriptor {:#018x} starts past the first row of a swizzle pattern", bits);
+  }
+  return descriptor;
+}
+
+/// Reads rows (of A) or columns (of B) `first` to `first + count`, by the canonical layouts.
+void read_operand(const Operand& operand, Half type, u32 first, u32 count, Panel& panel) {
+  const Block& block = running_block();
+  const Descriptor at = decode(operand.descriptor);
+  const float* values = values_of(type);
+  const auto chunk_at = [&](u32 offset) {
+    return reinterpret_cast<const u16*>(
+        block.shared("wgmma", swizzled(at.start + offset), kChunkBytes, kChunkBytes));
+  };
+  if (operand.k_major) {
+    for (u32 mn = first; mn < first + count; ++mn) {
+      for (u32 k = 0; k < kDepth; k += 8) {
+        const u16* chunk = chunk_at(mn / 8 * at.stride_offset + mn % 8 * 128 + k * 2);
+        for (u32 i = 0; i < 8; ++i) panel[k + i][mn - first] = values[chunk[i]];
+      }
+    }
+    return;
+  }
+  for (u32 k = 0; k < kDepth; ++k) {
+    for (u32 mn = first; mn < first + count; mn += 8) {
+      const u16* chunk = chunk_at(mn / 64 * at.leading_offset + mn % 64 * 2 +
+                                  k / 8 * at.stride_offset + k % 8 * 128);
+      for (u32 i = 0; i < 8; ++i) panel[k][mn - first + i] = values[chunk[i]];
+    }
+  }
+}
+
+// In both register fragments, pair p of lane l is row l / 4 + 8 * (p % 2), and columns
+// 8 * (p / 2) + 2 * (l % 4) and the next.
+void read_a_registers(const Product& product, Panel& a) {
+  const float* values = values_of(product.form.type);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int pair = 0; pair < 4; ++pair) {
+      const int row = lane / 4 + 8 * (pair % 2);
+      const int k = 8 * (pair / 2) + 2 * (lane % 4);
+      a[k][row] = values[product.a_registers[lane][pair] & 0xFFFF];
+      a[k + 1][row] = values[product.a_registers[lane][pair] >> 16];
+    }
+  }
+}
+
+void multiply(const Product& product, int warp_in_group) {
+  const WgmmaForm& form = product.form;
+  static Panel a;
+  static Panel b;
+  if (product.a_in_registers) {
+    read_a_registers(product, a);
+  } else {
+    read_operand(form.a, form.type, warp_in_group * kWarpRows, kWarpRows, a);
+  }
+  read_operand(form.b, form.type, 0, form.columns, b);
+  for (int row = 0; row < kWarpRows; ++row) {
+    std::array<float, kMaxColumns> sums;
+    for (int column = 0; column < form.columns; ++column) {
+      float sum = 0;
+      for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
+      sums[column] = sum;
+    }
+    for (int column = 0; column < form.columns; column += 2) {
+      float* pair =
+          product.accumulators[row % 8 * 4 + column % 8 / 2] + (column / 8 * 4) + (row / 8 * 2);
+      for (int i = 0; i < 2; ++i) pair[i] = sums[column + i] + (form.accumulate ? pair[i] : 0.0F);
+    }
+  }
+}
+
+/// Carries out, in order, the running warp's products of the groups before `end_group`.
+void finish_products(int end_group) {
+  Block& block = running_block();
+  std::deque<Product>& products = block.warp().products;
+  for (; !products.empty() && products.front().group < end_group; products.pop_front()) {
+    multiply(products.front(), block.warp_index() % kWarpgroupWarps);
+  }
+}
+
+/// A warp-wide move of 8 x 8 matrices: `move(in_shared, in_register)` for each element.
+template <class Move>
+void move_matrices(const char* instruction, u32 row_address, u32* matrices, int count,
+                   bool transposed, const Move& move) {
+  struct Operands {
+    u32 row_address;
+    u16* halves;
+  } mine{row_address, reinterpret_cast<u16*>(matrices)};
+  as_warp(instruction, mine, [&](auto lane) {
+    for (int source = 0; source < 8 * count; ++source) {
+      u16* row = reinterpret_cast<u16*>(running_block().shared(
+          "matrix move", lane(source).row_address, kChunkBytes, kChunkBytes));
+      for (int column = 0; column < 8; ++column) {
+        const int element = transposed ? column * 8 + source % 8 : source % 8 * 8 + column;
+        move(row[column], lane(element / 2).halves[source / 8 * 2 + element % 2]);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+float widen(Half type, u16 bits) { return values_of(type)[bits]; }
+
+u16 narrow(Half type, float value) {
+  if (std::isnan(value)) return 0x7FFF;
+  return type == Half::kBFloat16 ? float_to_bfloat16(value) : float_to_float16(value);
+}
+
+void load_matrices(u32* matrices, int count, u32 row_address) {
+  move_matrices("its warp, at ldmatrix", row_address, matrices, count, false,
+                [](u16 in_shared, u16& in_register) { in_register = in_shared; });
+}
+
+void store_matrices(u32 row_address, const u32* matrices, int count, bool transposed) {
+  std::array<u32, 4> registers{};
+  std::copy_n(matrices, count, registers.begin());
+  move_matrices("its warp, at stmatrix", row_address, registers.data(), count, transposed,
+                [](u16& in_shared, u16 in_register) { in_shared = in_register; });
+}
+
+void wgmma(const WgmmaForm& form, float* accumulators, const u32* a_registers) {
+  struct Operands {
+    const WgmmaForm& form;
+    float* accumulators;
+    const u32* a_registers;
+  } mine{form, accumulators, a_registers};
+  as_warp("its warp, at wgmma", mine, [&](auto lane) {
+    if (form.columns % 8 != 0 || form.columns > kMaxColumns) {
+      fault("wgmma: there is no N of {}", form.columns);
+    }
+    Block& block = running_block();
+    Warp& warp = block.warp();
+    Product& product = warp.products.emplace_back();
+    product.form = form;
+    product.a_in_registers = a_registers != nullptr;
+    product.group = warp.committed_groups;
+    for (int i = 0; i < kLanes; ++i) {
+      if (lane(i).form != form) fault("wgmma: the lanes of a warp pass different operands");
+      product.accumulators[i] = lane(i).accumulators;
+      if (!product.a_in_registers) continue;
+      std::copy_n(lane(i).a_registers, 4, product.a_registers[i].begin());
+    }
+    warp.unawaited_groups = product.group + 1;
+    if (block.scheduler.product_completes_now()) finish_products(product.group + 1);
+  });
+}
+
+void wgmma_commit() {
+  int nothing = 0;
+  as_warp("its warp, at wgmma_commit", nothing,
+          [](auto /*lane*/) { ++running_block().warp().committed_groups; });
+}
+
+void wgmma_wait(int pending_groups) {
+  as_warp("its warp, at wgmma_wait", pending_groups, [&](auto /*lane*/) {
+    Block& block = running_block();
+    Warp& warp = block.warp();
+    const int end_group = warp.committed_groups - pending_groups;
+    if (!warp.products.empty()) block.scheduler.await_engine();
+    finish_products(end_group);
+    if (warp.unawaited_groups <= end_group) warp.unawaited_groups = 0;
+  });
+}
+
+}  // namespace sparsetile::model

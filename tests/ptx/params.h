@@ -1,0 +1,24 @@
+#pragma once
+
+#include "device/tensor_map.h"
+#include "device/types.h"
+
+namespace sparsetile::probe {
+
+/// The parameter of every probe: a small kernel that shows what some primitives do.
+struct Params {
+  device::TensorMap map;
+  const u32* in;
+  u32* out;
+  int arg[8];
+};
+
+/// Rows of 64 16-bit numbers under the 128-byte swizzle.
+inline constexpr int kSlabBytes = 64 * 128;
+/// A's slab, and up to three of B.
+inline constexpr int kProductBytes = 4 * kSlabBytes;
+
+/// Where a wgmma takes an operand from, and which of its dimensions is contiguous there.
+enum Source : u8 { kKMajor, kMNMajor, kRegisters };
+
+}  // namespace sparsetile::probe

@@ -1,0 +1,250 @@
+#pragma once
+
+// Kernels that apply primitives to `in` and write what they see to `out`. The tests know the
+// layouts; the kernels only move raw registers and raw shared memory.
+
+#include "device/ptx/copy.cuh"
+#include "device/ptx/math.cuh"
+#include "device/ptx/matrix.cuh"
+#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "params.h"
+
+namespace sparsetile::probe {
+
+using device::Half;
+
+ST_DEVICE u32* shared_words() { return reinterpret_cast<u32*>(ptx::shared_memory()); }
+ST_DEVICE u32 shared_at(int offset) { return ptx::shared_address(ptx::shared_memory() + offset); }
+ST_DEVICE u32 bits_of(float value) { return *reinterpret_cast<const u32*>(&value); }
+
+/// The whole block copies, and then waits.
+ST_DEVICE void copy_words(u32* target, const u32* source, int words, int threads) {
+  for (int i = ptx::thread_index(); i < words; i += threads) target[i] = source[i];
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+}
+
+/// 64 threads a block, each with a word in and six out.
+ST_DEVICE void warps(const Params& params) {
+  const int thread = ptx::block_index() * 64 + ptx::thread_index();
+  const u32 value = params.in[thread];
+  u32* out = params.out + thread * 6;
+  out[0] = ptx::block_count();
+  out[1] = ptx::shuffle(value, static_cast<int>(value % 32));
+  out[2] = ptx::shuffle_xor(value, 5);
+  out[3] = ptx::ballot(value % 2 == 1);
+  shared_words()[ptx::thread_index()] = value;
+  ptx::sync_warp();
+  out[4] = shared_words()[ptx::thread_index() ^ 31];
+  out[5] = shared_at(0) % 1024;
+}
+
+/// Three warpgroups, of which the last leaves early. The others have a word in and three out.
+ST_DEVICE void barriers(const Params& params) {
+  const int thread = ptx::thread_index();
+  const int group = thread / 128;
+  copy_words(shared_words(), params.in, 256, 384);
+  if (group == 2) {
+    ptx::shrink_registers<40>();
+    return;
+  }
+  ptx::grow_registers<232>();
+  const u32 value = shared_words()[255 - thread];
+  u32* out = params.out + thread * 3;
+  out[0] = value;
+  shared_words()[256 + thread] = value;
+  ptx::sync_threads(1 + group, 128);
+  out[1] = shared_words()[256 + (thread ^ 127)];
+  out[2] = ptx::sync_threads_any(1 + group, 128, thread == params.arg[0]) ? 1 : 0;
+}
+
+/// 64 threads a block, each with a word in. Out: a counter, a union, and a count for each ticket.
+ST_DEVICE void atomics(const Params& params) {
+  const int thread = ptx::thread_index();
+  if (thread == 0) shared_words()[0] = 0;
+  ptx::sync_block();
+  ptx::atomic_or(shared_words(), params.in[ptx::block_index() * 64 + thread]);
+  const u32 ticket = ptx::atomic_add(params.out, 1);
+  ptx::atomic_add(params.out + 2 + ticket, 1);
+  ptx::sync_block();
+  if (thread == 0) ptx::atomic_or(params.out + 1, shared_words()[0]);
+}
+
+/// 32 threads, each with three floats in and eleven words out.
+ST_DEVICE void arithmetic(const Params& params) {
+  const u32* in = params.in + ptx::thread_index() * 3;
+  u32* out = params.out + ptx::thread_index() * 11;
+  const float a = ptx::bits_to_float(in[0]);
+  const float b = ptx::bits_to_float(in[1]);
+  out[0] = ptx::count_bits(in[0]);
+  out[1] = ptx::lowest_bit(in[0] | 1U << 31);
+  out[2] = bits_of(ptx::max(a, b));
+  out[3] = bits_of(ptx::fma(a, b, ptx::bits_to_float(in[2])));
+  out[4] = bits_of(ptx::exp2(a));
+  out[5] = bits_of(ptx::log2(a));
+  out[6] = bits_of(ptx::reciprocal(a));
+  out[7] = ptx::pack<Half::kBFloat16>(a, b);
+  out[8] = ptx::pack<Half::kFloat16>(a, b);
+  out[9] = bits_of(ptx::widen<Half::kBFloat16>(static_cast<u16>(in[0])));
+  out[10] = bits_of(ptx::widen<Half::kFloat16>(static_cast<u16>(in[0])));
+}
+
+/// One warp, and 128 words in and out. Lane l names row 5 * l % 32 of shared memory's 16-byte rows.
+/// arg[0] picks the load, the store or the transposed store.
+ST_DEVICE void matrices(const Params& params) {
+  const int lane = ptx::thread_index();
+  const u32 row = shared_at(5 * lane % 32 * 16);
+  const u32* in = params.in + lane * 4;
+  copy_words(shared_words(), params.in, 128, 32);
+  if (params.arg[0] == 0) {
+    u32 loaded[4];
+    ptx::load_matrices(loaded, row);
+    for (int i = 0; i < 4; ++i) params.out[lane * 4 + i] = loaded[i];
+    return;
+  }
+  if (params.arg[0] == 1) {
+    ptx::store_matrices(row, {in[0], in[1], in[2], in[3]});
+  } else {
+    ptx::store_transposed_matrices(row, {in[0], in[1]});
+  }
+  ptx::sync_warp();
+  copy_words(params.out, shared_words(), 128, 32);
+}
+
+/// One warp copies arg[0] rounds of 128 words through one buffer, and another takes them out.
+/// Every third 16 bytes are absent.
+ST_DEVICE void handover(const Params& params) {
+  const int lane = ptx::thread_index() % 32;
+  const u32 full = shared_at(512);
+  const u32 empty = shared_at(520);
+  if (ptx::thread_index() == 0) {
+    ptx::mbarrier_init(full, 32);
+    ptx::mbarrier_init(empty, 32);
+  }
+  ptx::sync_block();
+  for (int round = 0; round < params.arg[0]; ++round) {
+    if (ptx::thread_index() < 32) {
+      const u32* source = params.in + round * 128 + lane * 4;
+      const bool present = (round * 32 + lane) % 3 != 0;
+      ptx::prefetch(source);
+      ptx::mbarrier_wait(empty, (round + 1) % 2);
+      ptx::copy_async(shared_at(lane * 16), present ? source : nullptr, present);
+      ptx::arrive_after_copies(full);
+    } else {
+      ptx::mbarrier_wait(full, round % 2);
+      for (int i = lane; i < 128; i += 32) params.out[round * 128 + i] = shared_words()[i];
+      ptx::mbarrier_arrive(empty);
+    }
+  }
+  ptx::sync_block();
+}
+
+/// One warp, with a slab in and out. The box at arg[0..4] has arg[6] bytes, and lies at offset
+/// arg[5] of the slab. arg[7] picks the load or the store.
+ST_DEVICE void tensor_copy(const Params& params) {
+  const int* arg = params.arg;
+  const ptx::BoxOrigin origin{{arg[0], arg[1], arg[2], arg[3], arg[4]}};
+  const u32 barrier = shared_at(kSlabBytes);
+  if (ptx::thread_index() == 0) ptx::mbarrier_init(barrier, 1);
+  copy_words(shared_words(), params.in, kSlabBytes / 4, 32);
+  if (ptx::thread_index() == 0) {
+    if (arg[7] == 0) {
+      ptx::mbarrier_expect_bytes(barrier, arg[6]);
+      ptx::tensor_load(shared_at(arg[5]), params.map, origin, barrier);
+    } else {
+      ptx::tensor_store(params.map, origin, shared_at(arg[5]));
+      ptx::wait_for_tensor_stores();
+    }
+    ptx::mbarrier_arrive(barrier);
+  }
+  ptx::mbarrier_wait(barrier, 0);
+  copy_words(params.out, shared_words(), kSlabBytes / 4, 32);
+}
+
+/// Names 16 of the 64 summed elements of the slabs from `first_slab` on.
+ST_DEVICE u64 descriptor(int first_slab, Source source, int step) {
+  const u64 start = shared_at(first_slab * kSlabBytes + step * (source == kKMajor ? 32 : 2048));
+  const u64 leading_offset = source == kKMajor ? 16 : kSlabBytes;
+  const u64 stride_offset = 1024;
+  return start >> 4 | (leading_offset >> 4) << 16 | (stride_offset >> 4) << 32 | u64{1} << 62;
+}
+
+template <Source kSource>
+inline constexpr ptx::Major kMajor = kSource == kKMajor ? ptx::Major::kK : ptx::Major::kMN;
+
+/// Starts, as one group, the product of slab 0 and the slabs from `b_slab` on.
+template <Half kType, Source kA, Source kB, int kCount>
+ST_DEVICE void start_product(float (&d)[kCount], int b_slab) {
+  u32 a[4][4];
+  if constexpr (kA == kRegisters) {
+    const int lane = ptx::thread_index() % 32;
+    const int row = ptx::thread_index() / 32 * 16 + lane % 16;
+    ST_UNROLL
+    for (int step = 0; step < 4; ++step) {
+      ptx::load_matrices(a[step], shared_at(row * 128 + ((2 * step + lane / 16) ^ row % 8) * 16));
+    }
+  }
+  // The first step must ignore what the accumulators hold.
+  ST_UNROLL
+  for (int i = 0; i < kCount; ++i) d[i] = ptx::bits_to_float(0x7FFFFFFF);
+  ptx::pin(d);
+  ptx::wgmma_fence();
+  ST_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    const u64 b = descriptor(b_slab, kB, step);
+    if constexpr (kA == kRegisters) {
+      ptx::wgmma<kType, kMajor<kB>>(d, a[step], b, step > 0);
+    } else {
+      ptx::wgmma<kType, kMajor<kA>, kMajor<kB>>(d, descriptor(0, kA, step), b, step > 0);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+template <int kCount>
+ST_DEVICE void write_accumulators(u32* out, float (&d)[kCount]) {
+  ptx::pin(d);
+  ST_UNROLL
+  for (int i = 0; i < kCount; ++i) out[ptx::thread_index() * kCount + i] = bits_of(d[i]);
+}
+
+template <Half kType, Source kA, Source kB, int kColumns>
+ST_DEVICE void product_if_asked(const Params& params) {
+  if (params.arg[0] != kA || params.arg[1] != kB || params.arg[2] != kColumns) return;
+  float d[kColumns / 2];
+  start_product<kType, kA, kB>(d, 1);
+  ptx::wgmma_wait<0>();
+  write_accumulators(params.out, d);
+}
+
+template <Half kType, Source kA, Source kB, int... kColumns>
+ST_DEVICE void products_if_asked(const Params& params) {
+  (product_if_asked<kType, kA, kB, kColumns>(params), ...);
+}
+
+/// One warpgroup, and four slabs in: A, then B. arg[0..2] are their sources and N.
+template <Half kType>
+ST_DEVICE void product(const Params& params) {
+  copy_words(shared_words(), params.in, kProductBytes / 4, 128);
+  products_if_asked<kType, kKMajor, kKMajor, 8, 16, 24, 32, 64>(params);
+  products_if_asked<kType, kMNMajor, kKMajor, 8, 16, 24, 32, 64>(params);
+  products_if_asked<kType, kKMajor, kMNMajor, 64, 128, 192>(params);
+  products_if_asked<kType, kRegisters, kMNMajor, 64, 128, 192>(params);
+  products_if_asked<kType, kRegisters, kKMajor, 64>(params);
+}
+
+/// As `product`, with two K-major products of 64 columns in flight; the older is read first.
+ST_DEVICE void two_products(const Params& params) {
+  copy_words(shared_words(), params.in, kProductBytes / 4, 128);
+  float older[32];
+  float newer[32];
+  start_product<Half::kBFloat16, kKMajor, kKMajor>(older, 1);
+  start_product<Half::kBFloat16, kKMajor, kKMajor>(newer, 2);
+  ptx::wgmma_wait<1>();
+  write_accumulators(params.out, older);
+  ptx::wgmma_wait<0>();
+  write_accumulators(params.out + 128 * 32, newer);
+}
+
+}  // namespace sparsetile::probe

@@ -1,0 +1,130 @@
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "probe.h"
+
+namespace sparsetile::probe {
+namespace {
+
+using PtxThreads = OnDevice;
+using PtxMath = OnDevice;
+
+TEST_F(PtxThreads, ShufflesAndBallotsStayWithinAWarp) {
+  constexpr int kBlocks = 3;
+  const Words in = random_words(kBlocks * 64);
+  Words expected;
+  for (int thread = 0; thread < kBlocks * 64; ++thread) {
+    const int first = thread / 32 * 32;
+    u32 odd = 0;
+    for (int lane = 0; lane < 32; ++lane) odd |= in[first + lane] % 2 << lane;
+    expected.insert(expected.end(), {kBlocks, in[first + in[thread] % 32], in[thread ^ 5], odd,
+                                     in[thread ^ 31], 0});
+  }
+  EXPECT_EQ(run(kernel("warps"), {kBlocks, 256}, in, kBlocks * 64 * 6), expected);
+}
+
+TEST_F(PtxThreads, NamedBarriersJoinWarpgroupsThatTookRegisters) {
+  const Words in = random_words(256);
+  for (const int voter : {-1, 0, 77, 255}) {
+    Words expected;
+    for (int thread = 0; thread < 256; ++thread) {
+      const bool any = voter >= 0 && voter / 128 == thread / 128;
+      expected.insert(expected.end(), {in[255 - thread], in[255 - (thread ^ 127)], any ? 1U : 0U});
+    }
+    EXPECT_EQ(run(kernel("barriers"), {1, 2048}, in, 256 * 3, with_args({voter})), expected);
+  }
+}
+
+TEST_F(PtxThreads, AtomicsLoseNoUpdate) {
+  Words in(3 * 64);
+  in[5] = 0x1;
+  in[40] = 0x30;
+  in[190] = 0x80000010;
+  Words expected(2 + in.size(), 1);
+  expected[0] = in.size();
+  expected[1] = 0x80000031;
+  EXPECT_EQ(run(kernel("atomics"), {3, 4}, in, std::ssize(expected)), expected);
+}
+
+/// A binary floating format, from its definition.
+struct Format {
+  int fraction_bits;
+  int bias;
+
+  double value(u32 bits) const {
+    const int exponent = (bits & 0x7FFF) >> fraction_bits;
+    const double fraction = std::ldexp(bits % (1 << fraction_bits), -fraction_bits);
+    double magnitude =
+        exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
+    if (exponent > 2 * bias) magnitude = fraction == 0 ? INFINITY : NAN;
+    return (bits & 0x8000) != 0 ? -magnitude : magnitude;
+  }
+
+  double round(double x) const {
+    if (x == 0 || !std::isfinite(x)) return x;
+    const double spacing = std::ldexp(1, std::max(std::ilogb(x), 1 - bias) - fraction_bits);
+    const double nearest = std::nearbyint(x / spacing) * spacing;
+    return std::ilogb(nearest) > bias ? x * INFINITY : nearest;
+  }
+};
+
+constexpr Format kBFloat16{7, 127};
+constexpr Format kFloat16{10, 15};
+
+bool close(double actual, double expected, double tolerance = 0) {
+  if (std::isnan(expected)) return std::isnan(actual);
+  return actual == expected ||
+         (std::isfinite(expected) && std::abs(actual - expected) <= tolerance);
+}
+
+double flushed(double x) {
+  return std::abs(x) < std::numeric_limits<float>::min() ? std::copysign(0, x) : x;
+}
+
+// Ties, overflow and the subnormals of each format are among the values.
+TEST_F(PtxMath, MatchesTheDefinitions) {
+  const std::vector<float> values = {
+      0,           1,         -1,           0.3F,         -2.7F,    1 + 0x1p-8F,
+      1 + 0x3p-8F, 100.5F,    1 + 0x1p-11F, 1 + 0x3p-11F, 65504,    65519,
+      65520,       -1e9F,     0x1p-24F,     0x1p-25F,     0x3p-25F, 1e-6F,
+      1e-40F,      -125.5F,   -127,         -200,         127,      NAN,
+      INFINITY,    -INFINITY, 3.14159F,     1 + 0x1p-23F, -0.001F,  12345.678F,
+      0.999F,      7};
+  Words in;
+  for (int i = 0; i < 32; ++i) {
+    const float b = values[(i + 11) % 32];
+    // Only a fused operation keeps the product's rounding error.
+    for (const float x : {values[i], b, -(values[i] * b)}) in.push_back(std::bit_cast<u32>(x));
+  }
+  const Words out = run(kernel("arithmetic"), {}, in, 32 * 11);
+  for (int i = 0; i < 32; ++i) {
+    const double a = std::bit_cast<float>(in[3 * i]);
+    const double b = std::bit_cast<float>(in[3 * i + 1]);
+    const double c = std::bit_cast<float>(in[3 * i + 2]);
+    SCOPED_TRACE(testing::Message() << "a = " << a << ", b = " << b);
+    const u32* words = &out[11 * i];
+    const auto number = [&](int index) { return std::bit_cast<float>(words[index]); };
+    EXPECT_EQ(words[0], static_cast<u32>(std::popcount(in[3 * i])));
+    EXPECT_EQ(words[1], static_cast<u32>(std::countr_zero(in[3 * i] | 1U << 31)));
+    EXPECT_TRUE(close(number(2), std::isnan(a) || b > a ? b : a));
+    EXPECT_TRUE(close(number(3), static_cast<float>(a * b + c)));
+
+    const double power = a >= 128 ? INFINITY : flushed(std::exp2(a));
+    const double logarithm = std::log2(flushed(a));
+    const double inverse = flushed(1 / flushed(a));
+    EXPECT_TRUE(close(number(4), power, power * 0x3p-23)) << number(4);
+    EXPECT_TRUE(close(number(5), logarithm, std::max(1.0, std::abs(logarithm)) * 0x1p-22))
+        << number(5);
+    EXPECT_TRUE(close(number(6), inverse, std::abs(inverse) * 0x1p-22)) << number(6);
+
+    for (const auto& [index, format] : {std::pair{7, kBFloat16}, std::pair{8, kFloat16}}) {
+      EXPECT_TRUE(close(format.value(words[index] & 0xFFFF), format.round(a))) << index;
+      EXPECT_TRUE(close(format.value(words[index] >> 16), format.round(b))) << index;
+      EXPECT_TRUE(close(number(index + 2), format.value(in[3 * i] & 0xFFFF))) << index;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sparsetile::probe
