@@ -1,8 +1,9 @@
-"""Runs the program that SPARSETILE_CLI names, or else the one on PATH."""
+"""Runs the program that SPARSETILE_CLI names, or else the one beside this Python or on PATH."""
 
 import os
 import shutil
 import subprocess
+import sysconfig
 
 import pytest
 
@@ -42,7 +43,8 @@ class Program:
 
 @pytest.fixture(scope="session")
 def program_path():
-    path = os.environ.get("SPARSETILE_CLI") or shutil.which("sparsetile")
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    path = os.environ.get("SPARSETILE_CLI") or shutil.which("sparsetile", path=folders)
     if not path:
         pytest.skip("SPARSETILE_CLI is not set, and sparsetile is not on PATH")
     return os.path.abspath(path)
