@@ -14,6 +14,8 @@ LINT_WHEELS := 'ruff>=0.14,<1' 'mypy>=1.18,<3' numpy 'apache-tvm-ffi<0.2'
 CLI := $(BUILD)/bin/sparsetile
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --no-compile
 WITH_NVRTC := scripts/with-nvrtc.sh $(CLI) $(VENV)
+PYTEST := SPARSETILE_CLI=$(abspath $(CLI)) $(WITH_NVRTC) $(VENV)/bin/python -m pytest \
+	tests/python tests/cli
 SOURCES = git ls-files '*.h' '*.cpp' '*.cuh'
 
 # With ccache, the wheel's build reuses the library's objects.
@@ -28,15 +30,15 @@ demo: cli
 
 test: test-build
 	$(WITH_NVRTC) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
-	$(WITH_NVRTC) $(VENV)/bin/python -m pytest
+	$(PYTEST)
 
 test-gpu: export SPARSETILE_REQUIRE_GPU = 1
 test-gpu: cli
 	@$(CLI) info | grep 'cuda:0' || { $(CLI) info; echo 'test-gpu: no GPU' >&2; exit 1; }
 	$(MAKE) test-build
 	$(WITH_NVRTC) $(CLI) precompile
-	$(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R Gpu
-	$(WITH_NVRTC) $(VENV)/bin/python -m pytest -m gpu
+	$(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R 'Gpu|^Ptx'
+	$(PYTEST) -m gpu
 
 lint: $(VENV)/.lint-tools
 	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(LINT_PACKAGES)

@@ -7,7 +7,7 @@ case $2 in
   # Headers are checked where they are included, and only NVRTC understands the PTX layer.
   *.h | src/device/ptx/*) exit 0 ;;
   # Kernels are read as the host model compiles them.
-  *.cuh) flags=(-- -x c++-header -std=c++20 -Itests/model/include -Isrc -Itests) ;;
+  *.cuh) flags=(-- -x c++ -std=c++20 -Wno-pragma-once-outside-header -Itests/model/include -Isrc -Itests) ;;
   *) flags=(-p "$1") ;;
 esac
 

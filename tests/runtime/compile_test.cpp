@@ -29,7 +29,7 @@ class CompileTest : public testing::Test {
     return scratch.folder() / "file" / "cache";
   }
 
-  const test::ScratchCache scratch;
+  const test::ScratchCache scratch{};
 };
 
 KernelReport report_of(const KernelSpec& spec) {

@@ -23,7 +23,7 @@ class DiskCacheTest : public testing::Test {
     return scratch.files().at(0);
   }
 
-  const test::ScratchCache scratch;
+  const test::ScratchCache scratch{};
   const DiskCache cache{scratch.folder()};
   const KernelImage image{.cubin = "\177ELF\0\0\r\n\377 code"s, .log = "Used 24 registers\n"};
 };

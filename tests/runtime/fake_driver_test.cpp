@@ -84,7 +84,7 @@ TEST(FakeDriver, AScopeSwitchesContextsOnlyWhenItMust) {
 
 TEST(FakeDriver, RacingThreadsLoadAKernelOnceAndSpareCaptures) {
   SKIP_WITHOUT_NVRTC();
-  const test::ScratchCache scratch;
+  const test::ScratchCache scratch{};
   const int loaded_before = fake_driver().loaded_modules;
   std::vector<std::future<const Kernel*>> loads(8);
   for (std::size_t i = 0; i < loads.size(); ++i) {
