@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sparsetile/error.h"
+#include "sparsetile/indexer.h"
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
 #include "sparsetile/runtime.h"
