@@ -16,59 +16,59 @@
 namespace sparsetile::test {
 namespace {
 
-/// Memory of which only the written rows are ever touched.
+/// Over 4 GiB of 16-bit elements, of which only the written rows are ever touched.
 class HugeCache {
  public:
-  HugeCache(Device device, const Case& spec, std::int64_t rows, std::int64_t stride)
-      : view_{nullptr, spec.dtype, {1, rows, 1, spec.head_dim}, {0, stride, 0, 1}, device} {
-    const std::size_t bytes = ((rows - 1) * stride + spec.head_dim) * sizeof(std::uint16_t);
+  static constexpr std::int64_t kElements = 2'200'000'000;
+
+  explicit HugeCache(Device device) : device_(device) {
+    constexpr std::size_t kBytes = kElements * sizeof(std::uint16_t);
     if (device.type == DeviceType::kCpu) {
-      on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
-      view_.data = on_cpu_.get();
+      on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(kBytes);
     } else {
-      on_gpu_ = gpu::Buffer(device.index, bytes);
-      view_.data = on_gpu_.data();
+      on_gpu_ = gpu::Buffer(device.index, kBytes);
     }
   }
 
-  /// Puts the rows of `kv` at the end.
-  const Tensor& ending_with(const Array& kv) {
-    const std::vector<unsigned char> bytes = kv.bytes();
-    const std::size_t row_bytes = bytes.size() / kv.rows();
-    for (std::int64_t row = 0; row < kv.rows(); ++row) {
-      void* target = slice(view_, 1, view_.shape[1] - kv.rows() + row).data;
-      if (on_cpu_) {
-        std::memcpy(target, &bytes[row * row_bytes], row_bytes);
-      } else {
-        gpu::copy_to_device(view_.device.index, target, &bytes[row * row_bytes], row_bytes);
-      }
-    }
-    return view_;
-  }
-
- private:
-  Tensor view_;
-  std::unique_ptr<std::byte[]> on_cpu_;
-  gpu::Buffer on_gpu_;
-};
-
-class SparseMlaContract : public BackendTest {
- protected:
-  static void expect_right_in_huge_cache(const Case& spec, std::int64_t rows, std::int64_t stride) {
+  /// Runs a case of one sequence and one group, with its keys as the last of all rows that fit.
+  testing::AssertionResult is_right(const Case& spec, std::int64_t stride) {
+    const std::int64_t rows = (kElements - spec.head_dim) / stride + 1;
+    const std::int64_t first_row = rows - spec.keys;
     Call call(spec);
     Array moved(spec.index_dtype, call.indices.shape(), Layout::kContiguous);
     for (std::int64_t i = 0; i < moved.size(); ++i) {
       const std::int64_t index = call.indices.get_integer(i);
-      moved.set_integer(i, index < 0 ? index : index + rows - spec.keys);
+      moved.set_integer(i, index < 0 ? index : first_row + index);
     }
-    HugeCache cache(device(), spec, rows, stride);
-    Arguments arguments = call.arguments(device());
-    arguments.kv = cache.ending_with(call.kv);
-    arguments.indices = moved.on(device());
+    Arguments arguments = call.arguments(device_);
+    arguments.indices = moved.on(device_);
+    arguments.kv.data = on_cpu_ ? on_cpu_.get() : on_gpu_.data();
+    arguments.kv.shape[1] = rows;
+    arguments.kv.strides[1] = stride;
+    const std::vector<unsigned char> bytes = call.kv.bytes();
+    const std::size_t row_bytes = bytes.size() / spec.keys;
+    for (std::int64_t row = 0; row < spec.keys; ++row) {
+      write(slice(arguments.kv, 1, first_row + row).data, &bytes[row * row_bytes], row_bytes);
+    }
     call.run(arguments);
-    EXPECT_TRUE(matches_reference(call)) << rows << " rows, " << stride << " elements apart";
+    return matches_reference(call) << "\nrows " << stride << " elements apart";
   }
+
+ private:
+  void write(void* target, const void* source, std::size_t bytes) const {
+    if (on_cpu_) {
+      std::memcpy(target, source, bytes);
+    } else {
+      gpu::copy_to_device(device_.index, target, source, bytes);
+    }
+  }
+
+  Device device_;
+  std::unique_ptr<std::byte[]> on_cpu_;
+  gpu::Buffer on_gpu_;
 };
+
+using SparseMlaContract = BackendTest;
 
 using Bits = std::array<std::vector<unsigned char>, 2>;
 
@@ -183,17 +183,18 @@ TEST_P(SparseMlaContract, OffsetTensorMayHoldOneNumber) {
 }
 
 TEST_P(SparseMlaContract, CacheOver4GiB) {
-  constexpr std::int64_t kElements = 2'200'000'000;
+  HugeCache cache(device());
   for (const std::int64_t heads : {16, 64}) {
     Case spec{.group_heads = heads, .keys = 64, .picks = 60, .spare_first_row = false};
-    expect_right_in_huge_cache(spec, kElements / spec.head_dim, spec.head_dim);
+    EXPECT_TRUE(cache.is_right(spec, spec.head_dim));
+    // So few rows let neighbouring queries share their gathers.
     spec.queries = processors() * tile_queries(spec);
-    expect_right_in_huge_cache(spec, spec.keys, round_up<std::int64_t>(kElements / 62, 8));
+    EXPECT_TRUE(cache.is_right(spec, HugeCache::kElements / spec.keys));
   }
-  // A stride that 32 bits of bytes cannot hold.
-  expect_right_in_huge_cache(
-      {.head_dim = 96, .value_dim = 64, .keys = 2, .picks = 2, .spare_first_row = false}, 2,
-      kElements);
+  // A stride that 32 bits cannot hold.
+  const Case two_rows{
+      .head_dim = 96, .value_dim = 64, .keys = 2, .picks = 2, .spare_first_row = false};
+  EXPECT_TRUE(cache.is_right(two_rows, HugeCache::kElements - two_rows.head_dim));
 }
 
 TEST_P(SparseMlaContract, SameCallSameBits) {
