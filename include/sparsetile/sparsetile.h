@@ -4,5 +4,6 @@
 #include "sparsetile/indexer.h"
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
+#include "sparsetile/pages.h"
 #include "sparsetile/runtime.h"
 #include "sparsetile/tensor.h"

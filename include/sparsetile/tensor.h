@@ -10,7 +10,17 @@
 
 namespace sparsetile {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64 };
+enum class DType : std::uint8_t {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kInt32,
+  kInt64,
+  /// Raw bytes, as FP8 pages are held.
+  kUInt8,
+  /// OCP e4m3 (`float8_e4m3fn`): no infinities, and at most 448.
+  kFloat8E4M3,
+};
 
 enum class DeviceType : std::uint8_t { kCpu, kCuda };
 

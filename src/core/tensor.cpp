@@ -52,6 +52,10 @@ std::string_view to_string(DType dtype) {
       return "int32";
     case DType::kInt64:
       return "int64";
+    case DType::kUInt8:
+      return "uint8";
+    case DType::kFloat8E4M3:
+      return "float8_e4m3fn";
   }
   return "an unknown type";
 }

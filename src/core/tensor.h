@@ -10,6 +10,9 @@ namespace sparsetile {
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kUInt8:
+    case DType::kFloat8E4M3:
+      return 1;
     case DType::kBFloat16:
     case DType::kFloat16:
       return 2;

@@ -11,7 +11,8 @@ namespace sparsetile::gpu {
 template <int kRank>
 device::View<kRank> make_view(const Tensor& tensor) {
   static_assert(static_cast<int>(DType::kBFloat16) == static_cast<int>(device::Scalar::kBFloat16) &&
-                static_cast<int>(DType::kInt64) == static_cast<int>(device::Scalar::kInt64));
+                static_cast<int>(DType::kFloat8E4M3) ==
+                    static_cast<int>(device::Scalar::kFloat8E4M3));
   device::View<kRank> view{tensor.data, {}, static_cast<device::Scalar>(tensor.dtype)};
   for (int axis = 0; axis < kRank; ++axis) {
     view.strides[axis] = tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;

@@ -1,0 +1,46 @@
+#pragma once
+
+// Scalar conversions of the 8-bit floating types, held as bits.
+
+#include <bit>
+#include <cstdint>
+
+namespace sparsetile {
+
+inline constexpr float kE4m3Max = 448;
+
+constexpr float e4m3_to_float(std::uint8_t bits) {
+  const std::uint32_t sign = (bits & 0x80U) << 24;
+  const std::uint32_t magnitude = bits & 0x7FU;
+  if (magnitude == 0x7FU) return std::bit_cast<float>(sign | 0x7FC00000U);
+  if (magnitude < 8) {  // Subnormal: a count of 2^-9.
+    const float value = static_cast<float>(magnitude) * 0x1p-9F;
+    return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(value));
+  }
+  return std::bit_cast<float>(sign | ((magnitude << 20) + ((127U - 7U) << 23)));
+}
+
+/// As the GPU converts: to nearest even, anything larger to 448, and any NaN to 0x7F.
+constexpr std::uint8_t float_to_e4m3(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
+  if (magnitude > 0x7F800000U) return 0x7FU;
+  std::uint32_t rounded = 0;
+  if (magnitude >= std::bit_cast<std::uint32_t>(kE4m3Max)) {
+    rounded = 0x7EU;
+  } else if (magnitude < std::bit_cast<std::uint32_t>(0x1p-6F)) {
+    // Floats from 2^14 up lie 2^-9 apart, as the subnormals do, so the addition rounds.
+    rounded = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xFU;
+  } else {
+    rounded = (magnitude - ((127U - 7U) << 23) + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
+  }
+  return static_cast<std::uint8_t>(((bits >> 24) & 0x80U) | rounded);
+}
+
+/// `2 ** (bits - 127)`; 255 is NaN.
+constexpr float ue8m0_to_float(std::uint8_t bits) {
+  if (bits == 0) return 0x1p-127F;
+  return std::bit_cast<float>(bits == 0xFFU ? 0x7FC00000U : std::uint32_t{bits} << 23);
+}
+
+}  // namespace sparsetile
