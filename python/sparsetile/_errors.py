@@ -4,6 +4,10 @@
 class Error(Exception):
     """The base of every error that sparsetile raises. The message starts with the operation."""
 
+    def __reduce__(self) -> tuple[type["Error"], tuple[object, ...]]:
+        """Leaves out the handle that tvm_ffi attaches, which its older versions cannot pickle."""
+        return type(self), self.args
+
 
 class InvalidArgument(Error, ValueError):
     """An argument breaks the operation's contract. Nothing was written."""

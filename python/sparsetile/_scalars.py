@@ -12,11 +12,18 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _unwrapped(value: Any) -> Any:
+    """The number in a NumPy array of no dimensions, as torch.compile shows a NumPy scalar."""
+    return value.item() if _is_instance(value, "numpy", "ndarray") and value.ndim == 0 else value
+
+
 def is_integer(value: object) -> bool:
+    value = _unwrapped(value)
     return isinstance(value, Integral) or _is_instance(value, "torch", "SymInt")
 
 
 def integer(operation: str, name: str, value: Any) -> int:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not is_integer(value):
         raise wrong_type(operation, name, value, "an integer")
     # int() would tie an exported graph to the present value of a symbolic size.
@@ -25,6 +32,7 @@ def integer(operation: str, name: str, value: Any) -> int:
 
 
 def real(operation: str, name: str, value: Any) -> float:
+    value = _unwrapped(value)
     is_number = isinstance(value, Real) or _is_instance(value, "ml_dtypes", "bfloat16")
     if isinstance(value, bool) or not is_number:
         raise wrong_type(operation, name, value, "a real number")

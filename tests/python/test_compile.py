@@ -1,5 +1,6 @@
 """torch.compile, torch.export and tensors without data."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -54,6 +55,15 @@ def test_batched_with_offsets_in_a_tensor():
     case = make_case(batch=2) | {"causal": True, "q_offset": torch.tensor([10, 60])}
     compiled = torch.compile(st.sparse_mla, fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(**case), st.sparse_mla(**case))
+
+
+@pytest.mark.parametrize(("real", "integer"), [(float, int), (np.float64, np.int64)])
+def test_scalars_may_change_between_calls(real, integer):
+    case = make_case() | {"causal": True}
+    compiled = torch.compile(st.sparse_mla, fullgraph=True, backend="aot_eager")
+    for step in (1, 2, 3):
+        case |= {"scale": real(step / 20), "q_offset": integer(20 * step)}
+        assert_same_bits(compiled(**case), st.sparse_mla(**case))
 
 
 def test_errors_keep_their_type():

@@ -34,10 +34,11 @@ def _holds_no_data(array: Array) -> bool:
 
 class TorchKind(Kind):
     def empty(self, like: Array, shape: Shape, dtype: TypeName | None = None) -> Array:
-        # Not through DLPack: record_stream ignores a tensor that comes that way.
-        return (
-            like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=_TYPES[dtype])
-        )
+        # Not through DLPack: record_stream ignores a tensor that comes that way. PyTorch parses
+        # a size faster when it is named.
+        if dtype is None:
+            return like.new_empty(size=shape)
+        return like.new_empty(size=shape, dtype=_TYPES[dtype])
 
     def stage(self, array: Array, written: bool) -> Array:
         if array.requires_grad and torch.is_grad_enabled():
@@ -70,8 +71,8 @@ class TorchKind(Kind):
         waiting.wait_stream(torch.cuda.current_stream(card))
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
-        arrays = inputs + results
-        for array in arrays:
+        out = results[0]  # The only result that a caller can give.
+        for array in (*inputs, out):
             if array is not None and (
                 type(array) not in _ORDINARY
                 or (array.requires_grad and torch.is_grad_enabled())
@@ -81,14 +82,14 @@ class TorchKind(Kind):
         else:
             # The binding takes the stream and the workspace from PyTorch itself.
             try:
-                done = not _function(operation.name)(None, None, *arrays, *scalars)
+                done = not _function(operation.name)(None, None, *inputs, *results, *scalars)
             except (BufferError, RuntimeError):
                 done = False  # A tensor was not exported. The long way says which.
             if done:
-                _mark_modified(results[0])
+                _mark_modified(out)
                 return
 
-        if any(map(_holds_no_data, arrays)):
+        if any(map(_holds_no_data, inputs + results)):
             from sparsetile._arrays.torch_ops import KIND as TRACED
 
             TRACED.run(operation, inputs, results, scalars)
