@@ -1,7 +1,10 @@
 #pragma once
 
+#include "sparsetile/attention.h"
 #include "sparsetile/error.h"
+#include "sparsetile/expression.h"
 #include "sparsetile/indexer.h"
+#include "sparsetile/mask.h"
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
 #include "sparsetile/pages.h"

@@ -20,6 +20,11 @@ enum class DType : std::uint8_t {
   kUInt8,
   /// OCP e4m3 (`float8_e4m3fn`): no infinities, and at most 448.
   kFloat8E4M3,
+  // Only tables and block masks take these. A bool is a byte.
+  kBool,
+  kInt8,
+  kInt16,
+  kFloat64,
 };
 
 enum class DeviceType : std::uint8_t { kCpu, kCuda };

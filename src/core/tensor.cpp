@@ -56,6 +56,14 @@ std::string_view to_string(DType dtype) {
       return "uint8";
     case DType::kFloat8E4M3:
       return "float8_e4m3fn";
+    case DType::kBool:
+      return "bool";
+    case DType::kInt8:
+      return "int8";
+    case DType::kInt16:
+      return "int16";
+    case DType::kFloat64:
+      return "float64";
   }
   return "an unknown type";
 }

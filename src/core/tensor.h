@@ -10,16 +10,20 @@ namespace sparsetile {
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::kBool:
+    case DType::kInt8:
     case DType::kUInt8:
     case DType::kFloat8E4M3:
       return 1;
     case DType::kBFloat16:
     case DType::kFloat16:
+    case DType::kInt16:
       return 2;
     case DType::kFloat32:
     case DType::kInt32:
       return 4;
     case DType::kInt64:
+    case DType::kFloat64:
       return 8;
   }
   return 0;
