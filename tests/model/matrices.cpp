@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "block.h"
+#include "core/fp8.h"
 #include "core/half.h"
 
 namespace sparsetile::model {
@@ -13,10 +14,11 @@ using device::Half;
 
 constexpr int kWarpRows = 16;
 constexpr int kDepth = 16;
+constexpr int kE4m3Depth = 32;
 constexpr int kMaxColumns = 256;
 
 /// An operand as float32, indexed by the summed dimension and then by the other.
-using Panel = std::array<std::array<float, kMaxColumns>, kDepth>;
+using Panel = std::array<std::array<float, kMaxColumns>, kE4m3Depth>;
 
 /// The value of every bit pattern.
 const float* values_of(Half type) {
@@ -79,6 +81,24 @@ void read_operand(const Operand& operand, Half type, u32 first, u32 count, Panel
   }
 }
 
+/// As read_operand, for e4m3 numbers, which are always K-major.
+void read_e4m3_operand(const Operand& operand, u32 first, u32 count, Panel& panel) {
+  static const auto values = [] {
+    std::array<float, 256> table{};
+    for (int bits = 0; bits < 256; ++bits) table[bits] = e4m3_to_float(bits);
+    return table;
+  }();
+  const Block& block = running_block();
+  const Descriptor at = decode(operand.descriptor);
+  for (u32 mn = first; mn < first + count; ++mn) {
+    for (u32 k = 0; k < kE4m3Depth; k += kChunkBytes) {
+      const u32 address = swizzled(at.start + mn / 8 * at.stride_offset + mn % 8 * 128 + k);
+      const u8* chunk = block.shared("wgmma", address, kChunkBytes, kChunkBytes);
+      for (u32 i = 0; i < kChunkBytes; ++i) panel[k + i][mn - first] = values[chunk[i]];
+    }
+  }
+}
+
 // In both register fragments, pair p of lane l is row l / 4 + 8 * (p % 2), and columns
 // 8 * (p / 2) + 2 * (l % 4) and the next.
 void read_a_registers(const Product& product, Panel& a) {
@@ -97,18 +117,29 @@ void multiply(const Product& product, int warp_in_group) {
   const WgmmaForm& form = product.form;
   static Panel a;
   static Panel b;
+  const auto read = [&](const Operand& operand, u32 first, u32 count, Panel& panel) {
+    if (form.e4m3) {
+      read_e4m3_operand(operand, first, count, panel);
+    } else {
+      read_operand(operand, form.type, first, count, panel);
+    }
+  };
   if (product.a_in_registers) {
     read_a_registers(product, a);
   } else {
-    read_operand(form.a, form.type, warp_in_group * kWarpRows, kWarpRows, a);
+    read(form.a, warp_in_group * kWarpRows, kWarpRows, a);
   }
-  read_operand(form.b, form.type, 0, form.columns, b);
+  read(form.b, 0, form.columns, b);
   for (int row = 0; row < kWarpRows; ++row) {
     std::array<float, kMaxColumns> sums;
     for (int column = 0; column < form.columns; ++column) {
       float sum = 0;
       for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
       sums[column] = sum;
+    }
+    for (int k = kDepth; form.e4m3 && k < kE4m3Depth; ++k) {
+      for (int column = 0; column < form.columns; ++column)
+        sums[column] += a[k][row] * b[k][column];
     }
     for (int column = 0; column < form.columns; column += 2) {
       float* pair =

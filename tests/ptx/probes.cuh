@@ -8,6 +8,7 @@
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/wgmma.cuh"
+#include "device/ptx/wgmma_fp8.cuh"
 #include "params.h"
 
 namespace sparsetile::probe {
@@ -16,7 +17,7 @@ using device::Half;
 
 ST_DEVICE u32* shared_words() { return reinterpret_cast<u32*>(ptx::shared_memory()); }
 ST_DEVICE u32 shared_at(int offset) { return ptx::shared_address(ptx::shared_memory() + offset); }
-ST_DEVICE u32 bits_of(float value) { return *reinterpret_cast<const u32*>(&value); }
+ST_DEVICE u32 bits_of(float value) { return ptx::float_to_bits(value); }
 
 /// The whole block copies, and then waits.
 ST_DEVICE void copy_words(u32* target, const u32* source, int words, int threads) {
@@ -245,6 +246,20 @@ ST_DEVICE void two_products(const Params& params) {
   write_accumulators(params.out, older);
   ptx::wgmma_wait<0>();
   write_accumulators(params.out + 128 * 32, newer);
+}
+
+/// One warpgroup, and slabs of 128 e4m3 numbers a row in: one of A, then two of B.
+ST_DEVICE void e4m3_product(const Params& params) {
+  copy_words(shared_words(), params.in, kProductBytes / 4, 128);
+  float d[64];
+  ptx::wgmma_fence();
+  ST_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    ptx::wgmma_e4m3(d, descriptor(0, kKMajor, step), descriptor(1, kKMajor, step), step > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  write_accumulators(params.out, d);
 }
 
 }  // namespace sparsetile::probe

@@ -33,15 +33,16 @@ struct BoxOrigin {
 
 /// The L2 policy for data that passes once, so that it does not displace the keys.
 inline constexpr u64 kEvictFirst = 0x12F0000000000000;
+inline constexpr u64 kEvictNormal = 0x1000000000000000;
 
 /// Loads a box, and counts all its bytes, those outside the tensor too, on the mbarrier.
 ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
-                           u32 barrier) {
+                           u32 barrier, u64 policy = kEvictFirst) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target),
       "l"(&map), "r"(origin.at[4]), "r"(origin.at[3]), "r"(origin.at[2]), "r"(origin.at[1]),
-      "r"(origin.at[0]), "r"(barrier), "l"(kEvictFirst)
+      "r"(origin.at[0]), "r"(barrier), "l"(policy)
       : "memory");
 }
 

@@ -7,12 +7,14 @@
 namespace sparsetile::ptx {
 
 ST_DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
+ST_DEVICE u32 float_to_bits(float value) { return __float_as_uint(value); }
 ST_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 /// The position of the lowest set bit; `bits` is not zero.
 ST_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
 /// The larger of the two, or the one that is not NaN.
 ST_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+ST_DEVICE float abs(float x) { return fabsf(x); }
 ST_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
 /// Within 2 ulp; results below the normal range are zero.

@@ -54,6 +54,8 @@ struct WgmmaForm {
   Operand a;
   Operand b;
   bool accumulate = false;
+  /// Replaces `type`, and doubles the depth.
+  bool e4m3 = false;
 
   friend bool operator==(const WgmmaForm&, const WgmmaForm&) = default;
 };

@@ -14,8 +14,11 @@ struct BoxOrigin {
   int at[5];
 };
 
+inline constexpr u64 kEvictFirst = 0;
+inline constexpr u64 kEvictNormal = 1;
+
 ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
-                           u32 barrier) {
+                           u32 barrier, u64 /*policy*/ = kEvictFirst) {
   model::tensor_load(target, map, origin.at, barrier);
 }
 

@@ -13,10 +13,12 @@ inline float flush_to_zero(float x) {
 namespace sparsetile::ptx {
 
 ST_DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+ST_DEVICE u32 float_to_bits(float value) { return __builtin_bit_cast(u32, value); }
 ST_DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
 ST_DEVICE int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
 ST_DEVICE float max(float a, float b) { return a > b || __builtin_isnan(b) ? a : b; }
+ST_DEVICE float abs(float x) { return __builtin_fabsf(x); }
 ST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 ST_DEVICE float exp2(float x) { return model::flush_to_zero(__builtin_exp2f(x)); }
