@@ -5,8 +5,14 @@
 #include <atomic>
 #include <vector>
 
-// Tiles of registers need vectors of a known size, and more x86 targets only slow the build.
-#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
+#ifdef __x86_64__
+// More targets would only slow the build.
+#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_EMU128 | HWY_SCALAR)
+#else
+// Blocks of registers need vectors of a known size.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#define HWY_COMPILE_ONLY_STATIC
+#endif
 #define HWY_TARGET_INCLUDE "cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
@@ -90,7 +96,7 @@ std::vector<Kernels> detect_kernels() {
   if (sse4) add("SSE4", N_SSE4::kKernels);
 #endif
   if (!HWY_ARCH_X86 || HWY_STATIC_TARGET > HWY_SSE4) {
-    add(HWY_STATIC_TARGET == HWY_NEON ? "NEON" : "portable", HWY_STATIC_DISPATCH(kKernels));
+    add(HWY_ARCH_ARM_A64 ? "NEON" : "portable", HWY_STATIC_DISPATCH(kKernels));
   }
   return found;
 }
