@@ -5,9 +5,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/random.h"
+#include "cpu/threads.h"
+
 namespace sparsetile::cli {
 namespace {
 
+constexpr int kCheckedRows = 32;
+constexpr std::uint64_t kSampleSeed = 4;
 constexpr int kFloat64Digits = 53;
 constexpr double kFloat32Tolerance = 1e-5;
 constexpr double kLseTolerance = 1e-3;
@@ -46,11 +51,13 @@ State attend(const AttentionRow& row, std::vector<double> scores, int bits) {
   double sum = 0;
   for (const double score : scores) sum += std::exp(score - largest);
 
+  const std::vector<float>& values = row.values.empty() ? row.keys : row.values;
+  const std::size_t pitch = values.size() / scores.size();
   State state{std::vector<double>(row.out.size()), largest + std::log(sum)};
   for (std::size_t key = 0; key < scores.size(); ++key) {
     const double weight = round_to_bits(std::exp(scores[key] - state.lse), bits);
     for (std::size_t i = 0; i < state.out.size(); ++i) {
-      state.out[i] += weight * row.keys[key * dim + i];
+      state.out[i] += weight * values[key * pitch + i];
     }
   }
   for (double& value : state.out) value = round_to_bits(value, bits);
@@ -91,6 +98,26 @@ RowVerdict check_attention_row(const AttentionRow& row, DType dtype) {
     return {worst, fmt::format("lse is {:.6g}, expected {:.6g}", row.lse, exact.lse)};
   }
   return {worst, {}};
+}
+
+SpotCheck check_attention_rows(std::int64_t queries, std::int64_t heads, DType dtype,
+                               const std::function<AttentionRow(std::int64_t row)>& read_row) {
+  const auto sampled_row = [rows = queries * heads](std::int64_t sample) -> std::int64_t {
+    return sample < 2 ? sample * (rows - 1) : RandomStream(kSampleSeed).bits(sample) % rows;
+  };
+  std::vector<RowVerdict> verdicts(kCheckedRows);
+  cpu::parallel_for(kCheckedRows, cpu::thread_count(), [&](std::int64_t sample, int /*worker*/) {
+    verdicts[sample] = check_attention_row(read_row(sampled_row(sample)), dtype);
+  });
+  SpotCheck check{kCheckedRows, 0, {}};
+  for (int sample = 0; sample < kCheckedRows && check.failure.empty(); ++sample) {
+    check.worst_share = std::max(check.worst_share, verdicts[sample].share);
+    if (verdicts[sample].failure.empty()) continue;
+    const std::int64_t row = sampled_row(sample);
+    check.failure =
+        fmt::format("query {}, head {}: {}", row / heads, row % heads, verdicts[sample].failure);
+  }
+  return check;
 }
 
 }  // namespace sparsetile::cli

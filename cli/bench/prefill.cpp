@@ -10,7 +10,6 @@
 #include "core/errors.h"
 #include "core/half.h"
 #include "core/tensor.h"
-#include "cpu/threads.h"
 #include "sparsetile/mla.h"
 
 namespace sparsetile::cli {
@@ -22,9 +21,8 @@ constexpr std::int64_t kQueries = 4096;
 constexpr std::int64_t kPicks = 2048;
 /// Queries times heads at the reduced size.
 constexpr std::int64_t kReducedRows = 8192;
-constexpr int kCheckedRows = 32;
 
-enum Seed : std::uint8_t { kQuerySeed = 1, kKeySeed, kPickSeed, kSampleSeed };
+enum Seed : std::uint8_t { kQuerySeed = 1, kKeySeed, kPickSeed };
 
 struct PrefillShape : PickShape {
   std::int64_t heads = 0;
@@ -86,19 +84,8 @@ class Prefill final : public Workload {
   }
 
   SpotCheck check() const override {
-    std::vector<RowVerdict> verdicts(kCheckedRows);
-    cpu::parallel_for(kCheckedRows, cpu::thread_count(), [&](std::int64_t sample, int /*worker*/) {
-      verdicts[sample] = check_attention_row(read_row(sampled_row(sample)), shape_.dtype);
-    });
-    SpotCheck check{kCheckedRows, 0, {}};
-    for (int sample = 0; sample < kCheckedRows && check.failure.empty(); ++sample) {
-      check.worst_share = std::max(check.worst_share, verdicts[sample].share);
-      if (verdicts[sample].failure.empty()) continue;
-      const std::int64_t row = sampled_row(sample);
-      check.failure = fmt::format("query {}, head {}: {}", row / shape_.heads, row % shape_.heads,
-                                  verdicts[sample].failure);
-    }
-    return check;
+    return check_attention_rows(shape_.queries, shape_.heads, shape_.dtype,
+                                [this](std::int64_t row) { return read_row(row); });
   }
 
  private:
@@ -125,12 +112,6 @@ class Prefill final : public Workload {
     const std::int64_t row = (kHeadDim + kValueDim) * size_of(shape_.dtype) + sizeof(float);
     return static_cast<double>(shape_.queries) *
            (shape_.heads * row + shape_.picks * sizeof(std::int32_t));
-  }
-
-  /// The first row, the last row, then random ones.
-  std::int64_t sampled_row(std::int64_t sample) const {
-    const std::int64_t rows = shape_.queries * shape_.heads;
-    return sample < 2 ? sample * (rows - 1) : RandomStream(kSampleSeed).bits(sample) % rows;
   }
 
   /// The inputs are drawn again, which is quicker than reading scattered rows back.
