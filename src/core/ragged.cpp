@@ -8,7 +8,7 @@ namespace sparsetile {
 
 RaggedRows::RaggedRows(const Tensor& starts, std::int64_t rows) {
   for (std::int64_t i = 0; i < starts.shape[0]; ++i) {
-    const std::int64_t start = load_integer(starts.data, starts.dtype, i * starts.strides[0]);
+    const std::int64_t start = integer_at(starts, i);
     starts_.push_back(std::clamp<std::int64_t>(start, 0, rows));
   }
   sorted_ = starts_;
@@ -33,7 +33,7 @@ std::int64_t check_starts_shape(const Checks& check, const Argument& starts) {
 void check_starts_values(const Checks& check, const Argument& starts, std::int64_t rows) {
   std::int64_t previous = 0;
   for (std::int64_t i = 0; i < starts->shape[0]; ++i) {
-    const std::int64_t start = load_integer(starts->data, starts->dtype, i * starts->strides[0]);
+    const std::int64_t start = integer_at(*starts.tensor, i);
     if (start < previous || start > rows) {
       check.fail("{} holds {} at entry {}, expected from {} to {}", to_string(starts), start, i,
                  previous, rows);

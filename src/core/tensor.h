@@ -41,6 +41,15 @@ inline std::int64_t load_integer(const void* data, DType dtype, std::int64_t off
                                 : static_cast<const std::int64_t*>(data)[offset];
 }
 
+/// The element at `indices` of a tensor of either integer type, in host memory.
+template <class... Indices>
+std::int64_t integer_at(const Tensor& tensor, Indices... indices) {
+  std::int64_t offset = 0;
+  int axis = 0;
+  ((offset += indices * tensor.strides[axis++]), ...);
+  return load_integer(tensor.data, tensor.dtype, offset);
+}
+
 std::string_view to_string(DType dtype);
 std::string to_string(Device device);
 std::string to_string(const Dims& dims);

@@ -15,27 +15,20 @@ std::int64_t conflict_free_stride(std::int64_t floats) {
   return (ceil_div(floats, kUnit) | 1) * kUnit;
 }
 
-std::span<const void* const> tile_at(std::span<const void* const> rows, std::size_t first) {
-  rows = rows.subspan(std::min(first, rows.size()));
-  return rows.first(std::min<std::size_t>(kTileKeys, rows.size()));
-}
-
 }  // namespace
 
 RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
     : kernels_(kernels),
       shape_(shape),
-      bfloat16_words_(shape.key.dtype == DType::kBFloat16 && kernels.attend_bfloat16 != nullptr),
-      words_(round_up<std::int64_t>(ceil_div<std::int64_t>(shape.key.size, bfloat16_words_ ? 2 : 1),
-                                    2 * kernels.layout.span)),
+      bfloat16_words_(shape.query.dtype == DType::kBFloat16 && kernels.attend_bfloat16 != nullptr),
+      words_(
+          round_up<std::int64_t>(ceil_div<std::int64_t>(shape.query.size, bfloat16_words_ ? 2 : 1),
+                                 2 * kernels.layout.span)),
       columns_(round_up<std::int64_t>(shape.value_dim, kernels.layout.slab_columns)),
       stride_(conflict_free_stride(std::max(words_, columns_))),
-      rows_in_place_((bfloat16_words_ || shape.key.dtype == DType::kFloat32) &&
-                     shape.key.step == 1 && columns_ <= shape.key.size &&
-                     words_ * (bfloat16_words_ ? 2 : 1) == shape.key.size),
       padded_heads_(round_up(shape.max_heads, kernels.layout.panel_heads)),
       queries_(padded_heads_ * words_),
-      staged_((rows_in_place_ ? 1 : kTileKeys) * stride_),
+      staged_(kTileKeys * stride_),
       zeros_(stride_),
       max_(padded_heads_ * kernels.layout.span),
       sum_(padded_heads_ * kernels.layout.span),
@@ -65,49 +58,55 @@ void RowAttention::pack_query(int head, const void* query) {
   }
 }
 
-void RowAttention::attend(std::span<const void* const> queries, std::span<const void* const> rows,
-                          float scale) {
-  const int heads = static_cast<int>(queries.size());
-  const std::int64_t row_bytes =
-      (shape_.key.step == 1 ? shape_.key.size : 1) * size_of(shape_.key.dtype);
-  Prefetcher(tile_at(rows, 0), row_bytes, 1).finish();
-  for (int head = 0; head < heads; ++head) pack_query(head, queries[head]);
+// Whether rows of this format can be multiplied where they lie.
+bool RowAttention::is_operand(const RowFormat& format) const {
+  return (bfloat16_words_ || format.dtype == DType::kFloat32) && format.step == 1 &&
+         columns_ <= format.size && words_ * (bfloat16_words_ ? 2 : 1) == format.size;
+}
+
+void RowAttention::set_queries(std::span<const void* const> queries) {
+  heads_ = static_cast<int>(queries.size());
+  for (int head = 0; head < heads_; ++head) pack_query(head, queries[head]);
+}
+
+void RowAttention::clear() {
   const int lanes = padded_heads_ * kernels_.layout.span;
   std::fill_n(max_.data(), lanes, -std::numeric_limits<float>::infinity());
   std::fill_n(sum_.data(), lanes, 0.0F);
-  std::fill_n(out_.data(), heads * stride_, 0.0F);
+  std::fill_n(out_.data(), heads_ * stride_, 0.0F);
+}
 
+void RowAttention::add(const RowFormat& format, std::span<const void* const> rows, float scale,
+                       std::span<const void* const> upcoming, std::int64_t upcoming_bytes) {
+  const int count = static_cast<int>(rows.size());
+  const bool in_place = is_operand(format);
   std::array<const void*, kTileKeys> operands{};
-  for (std::size_t first = 0; first < rows.size(); first += kTileKeys) {
-    const std::span<const void* const> tile = tile_at(rows, first);
-    const int count = static_cast<int>(tile.size());
-    for (int key = 0; key < count; ++key) {
-      if (rows_in_place_) {
-        operands[key] = tile[key];
-      } else {
-        float* words = staged_.data() + key * stride_;
-        to_words(shape_.key, tile[key], words);
-        operands[key] = words;
-      }
+  for (int key = 0; key < count; ++key) {
+    if (in_place) {
+      operands[key] = rows[key];
+    } else {
+      float* words = staged_.data() + key * stride_;
+      to_words(format, rows[key], words);
+      operands[key] = words;
     }
-    std::fill(operands.begin() + count, operands.end(), zeros_.data());
-    (bfloat16_words_ ? kernels_.attend_bfloat16 : kernels_.attend_float32)({
-        .queries = queries_.data(),
-        .heads = heads,
-        .words = words_,
-        .keys = operands.data(),
-        .values = operands.data(),
-        .count = count,
-        .columns = columns_,
-        .scale = scale,
-        .max = max_.data(),
-        .sum = sum_.data(),
-        .out = out_.data(),
-        .out_stride = stride_,
-        .upcoming = tile_at(rows, first + kTileKeys),
-        .upcoming_bytes = row_bytes,
-    });
   }
+  std::fill(operands.begin() + count, operands.end(), zeros_.data());
+  (bfloat16_words_ ? kernels_.attend_bfloat16 : kernels_.attend_float32)({
+      .queries = queries_.data(),
+      .heads = heads_,
+      .words = words_,
+      .keys = operands.data(),
+      .values = operands.data(),
+      .count = count,
+      .columns = columns_,
+      .scale = scale,
+      .max = max_.data(),
+      .sum = sum_.data(),
+      .out = out_.data(),
+      .out_stride = stride_,
+      .upcoming = upcoming,
+      .upcoming_bytes = upcoming_bytes,
+  });
 }
 
 RowAttention::Sums RowAttention::sums(int head) const {

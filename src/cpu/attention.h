@@ -14,7 +14,6 @@ class RowAttention {
  public:
   struct Shape {
     RowFormat query;
-    RowFormat key;
     std::int64_t value_dim;
     int max_heads;  // at most kTileHeads
   };
@@ -28,13 +27,22 @@ class RowAttention {
 
   RowAttention(const Kernels& kernels, const Shape& shape);
 
-  void attend(std::span<const void* const> queries, std::span<const void* const> rows, float scale);
+  void set_queries(std::span<const void* const> queries);
 
-  /// A result of the last `attend`.
+  /// Forgets the keys so far.
+  void clear();
+
+  /// Adds at most kTileKeys rows as long as a query, and meanwhile fetches the `upcoming` ones.
+  /// With bfloat16 queries the rows are bfloat16.
+  void add(const RowFormat& format, std::span<const void* const> rows, float scale,
+           std::span<const void* const> upcoming, std::int64_t upcoming_bytes);
+
+  /// Over the rows since `clear`.
   Sums sums(int head) const;
 
  private:
   void to_words(const RowFormat& format, const void* row, float* words) const;
+  bool is_operand(const RowFormat& format) const;
   void pack_query(int head, const void* query);
 
   const Kernels& kernels_;
@@ -43,8 +51,8 @@ class RowAttention {
   std::int64_t words_;
   std::int64_t columns_;
   std::int64_t stride_;  // of `staged_` and `out_`
-  bool rows_in_place_;
   int padded_heads_;
+  int heads_ = 0;
 
   AlignedFloats queries_;
   AlignedFloats staged_;

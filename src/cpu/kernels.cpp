@@ -48,6 +48,7 @@ constexpr Kernels kKernels{
     .attend_bfloat16 = nullptr,
     .widen = widen,
     .narrow = narrow,
+    .dequantise = dequantise,
     .add_scaled = add_scaled,
     .multiply_add_burst = multiply_add_burst,
 };

@@ -14,6 +14,7 @@ class HostView {
   HostView(const HostView&) = delete;
   HostView& operator=(const HostView&) = delete;
 
+  const Tensor& operator*() const { return view_; }
   const Tensor* operator->() const { return &view_; }
 
  private:

@@ -1,7 +1,10 @@
-// A task is a block of the heads of one query and group, over that query's whole list. No sum
-// crosses tasks, so neither the thread count nor the rest of the batch can change a bit.
+// A task is a block of the heads of one query and group. Its keys are summed a segment at a time,
+// and the segments are merged in order. When tasks are few, threads share out their segments
+// instead; the arithmetic is the same, so neither the thread count nor the rest of the batch can
+// change a bit.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -9,85 +12,68 @@
 
 #include "cpu/attention.h"
 #include "cpu/threads.h"
-#include "mla/problem.h"
+#include "mla/cpu_keys.h"
+#include "pages/codec.h"
 
 namespace sparsetile::mla {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+using Rows = std::span<const void* const>;
+
 struct Task {
-  std::int64_t batch;
-  std::int64_t query;
-  std::int64_t group;
+  Query query;
   std::int64_t first_head;
   int heads;
 
-  /// Where entry `inner` of this query starts in a tensor shaped [B, S, inner, ...].
-  std::int64_t offset(const Tensor& tensor, std::int64_t inner) const {
-    return batch * tensor.strides[0] + query * tensor.strides[1] + inner * tensor.strides[2];
+  /// Where a head of this query starts in a tensor shaped [B, S, H, ...].
+  std::int64_t offset(const Tensor& tensor, std::int64_t head) const {
+    return query.batch * tensor.strides[0] + query.row * tensor.strides[1] +
+           head * tensor.strides[2];
   }
 };
 
-std::int64_t list_count(const Problem& problem) {
-  return problem.batch() * problem.queries() * problem.groups();
-}
-
-// Each block gathers the keys again, so blocks are large unless threads would stand idle.
-int heads_per_task(const Problem& problem, int threads) {
-  constexpr std::int64_t kFewestHeads = 4;
-  const std::int64_t heads = problem.group_heads();
-  const std::int64_t blocks = std::max(ceil_div<std::int64_t>(heads, cpu::kTileHeads),
-                                       ceil_div<std::int64_t>(threads, list_count(problem)));
-  return static_cast<int>(std::min(heads, round_up(ceil_div(heads, blocks), kFewestHeads)));
-}
-
-Task task_at(const Problem& problem, int block_heads, std::int64_t item) {
-  const std::int64_t blocks = ceil_div<std::int64_t>(problem.group_heads(), block_heads);
-  const std::int64_t list = item / blocks;
-  const std::int64_t head = item % blocks * block_heads;
-  // Queries vary faster than groups, since neighbouring queries pick from the same rows.
-  const std::int64_t group = list / problem.queries() % problem.groups();
-  return {
-      .batch = list / problem.queries() / problem.groups(),
-      .query = list % problem.queries(),
-      .group = group,
-      .first_head = group * problem.group_heads() + head,
-      .heads = static_cast<int>(std::min<std::int64_t>(block_heads, problem.group_heads() - head))};
-}
-
-// The query sees the rows below this one.
-std::int64_t visible_rows(const Problem& problem, const Task& task) {
-  if (!problem.causal) return problem.keys();
-  std::int64_t offset = problem.q_offset;
-  if (const auto& offsets = problem.q_offsets) {
-    offset = load_integer(offsets->data, offsets->dtype, task.batch * offsets->strides[0]);
+class Tasks {
+ public:
+  explicit Tasks(const Problem& problem)
+      : problem_(problem), blocks_(ceil_div<std::int64_t>(problem.group_heads(), cpu::kTileHeads)) {
+    if (problem.q_starts) ragged_.emplace(*problem.q_starts, problem.queries());
   }
-  const std::int64_t position = std::clamp(offset, -kMaxPosition, kMaxPosition) + task.query;
-  return std::clamp<std::int64_t>((position + 1) / problem.kv_stride, 0, problem.keys());
-}
 
-std::int64_t list_length(const Problem& problem, const Task& task) {
-  const auto& lengths = problem.lengths;
-  if (!lengths) return problem.picks();
-  const std::int64_t at = task.batch * lengths->strides[0] + task.query * lengths->strides[1];
-  return std::clamp<std::int64_t>(load_integer(lengths->data, lengths->dtype, at), 0,
-                                  problem.picks());
-}
-
-void list_present_rows(const Problem& problem, const Task& task, std::vector<const void*>& rows) {
-  const Tensor& indices = problem.indices;
-  const Tensor& kv = problem.kv;
-  const std::int64_t visible = visible_rows(problem, task);
-  const std::int64_t length = list_length(problem, task);
-  const std::int64_t list = task.offset(indices, task.group);
-  const std::int64_t keys = task.batch * kv.strides[0] + task.group * kv.strides[2];
-  rows.clear();
-  for (std::int64_t pick = 0; pick < length; ++pick) {
-    const std::int64_t row =
-        load_integer(indices.data, indices.dtype, list + pick * indices.strides[3]);
-    if (row >= 0 && row < visible) rows.push_back(cpu::address_of(kv, keys + row * kv.strides[1]));
+  std::int64_t count() const {
+    return problem_.batch() * problem_.queries() * problem_.groups() * blocks_;
   }
+
+  int block_heads() const {
+    constexpr std::int64_t kVectorHeads = 4;
+    const std::int64_t heads = problem_.group_heads();
+    return static_cast<int>(std::min(heads, round_up(ceil_div(heads, blocks_), kVectorHeads)));
+  }
+
+  Task operator[](std::int64_t item) const {
+    const std::int64_t list = item / blocks_;
+    const std::int64_t head = item % blocks_ * block_heads();
+    // Queries vary faster than groups, since neighbouring queries pick from the same rows.
+    const std::int64_t row = list % problem_.queries();
+    const std::int64_t group = list / problem_.queries() % problem_.groups();
+    const std::int64_t batch = list / problem_.queries() / problem_.groups();
+    return {.query = {batch, row, group,
+                      ragged_ ? ragged_->place(row) : RowPlace{batch, row, problem_.queries()}},
+            .first_head = group * problem_.group_heads() + head,
+            .heads = static_cast<int>(
+                std::min<std::int64_t>(block_heads(), problem_.group_heads() - head))};
+  }
+
+ private:
+  const Problem& problem_;
+  std::int64_t blocks_;
+  std::optional<RaggedRows> ragged_;
+};
+
+std::vector<const Source*> sources_of(const Problem& problem) {
+  if (problem.extra) return {&problem.source, &*problem.extra};
+  return {&problem.source};
 }
 
 struct Normalised {
@@ -107,64 +93,226 @@ Normalised normalise(const cpu::RowAttention::Sums& sums, double sink, LseConven
           .lse = static_cast<float>(standard ? with_sink : of_keys)};
 }
 
+/// A task's sums over some of its segments.
+class Totals {
+ public:
+  void reset(int heads, std::int64_t value_dim) {
+    value_dim_ = value_dim;
+    heads_.assign(heads, {.max = -kInfinity, .denominator = 0, .numerators = nullptr});
+    numerators_.assign(heads * value_dim, 0.0F);
+  }
+
+  cpu::RowAttention::Sums sums(int head) const {
+    return {heads_[head].max, heads_[head].denominator, &numerators_[head * value_dim_]};
+  }
+
+  /// Merging into fresh totals changes no bit of `part`.
+  template <class Part>
+  void merge(const cpu::Kernels& kernels, const Part& part) {
+    for (int head = 0; head < std::ssize(heads_); ++head) {
+      const cpu::RowAttention::Sums more = part.sums(head);
+      if (more.denominator == 0) continue;
+      cpu::RowAttention::Sums& total = heads_[head];
+      float* numerators = &numerators_[head * value_dim_];
+      if (more.max > total.max) {
+        const float decay = std::exp(total.max - more.max);
+        kernels.narrow(numerators, decay, value_dim_, DType::kFloat32, numerators);
+        total.denominator *= decay;
+        total.max = more.max;
+      }
+      const float weight = std::exp(more.max - total.max);
+      kernels.add_scaled(more.numerators, weight, value_dim_, numerators);
+      total.denominator += weight * more.denominator;
+    }
+  }
+
+ private:
+  std::int64_t value_dim_ = 0;
+  std::vector<cpu::RowAttention::Sums> heads_;
+  std::vector<float> numerators_;
+};
+
+void store(const Problem& problem, const cpu::Kernels& kernels, const Task& task,
+           const Totals& totals) {
+  for (int i = 0; i < task.heads; ++i) {
+    const std::int64_t head = task.first_head + i;
+    const cpu::RowAttention::Sums sums = totals.sums(i);
+    const auto& sinks = problem.sink;
+    const float sink =
+        sinks ? load_float(sinks->data, sinks->dtype, head * sinks->strides[0]) : -kInfinity;
+    const auto [factor, lse] = normalise(sums, sink, problem.lse_convention);
+    const Tensor& out = problem.out;
+    cpu::store_row(kernels, sums.numerators, factor, cpu::RowFormat::of(out),
+                   cpu::address_of(out, task.offset(out, head)));
+    static_cast<float*>(problem.lse.data)[task.offset(problem.lse, head)] = lse;
+    if (const auto& max_logits = problem.max_logits) {
+      static_cast<float*>(max_logits->data)[task.offset(*max_logits, head)] = sums.max;
+    }
+  }
+}
+
 /// One thread's buffers.
 class Worker {
  public:
   Worker(const Problem& problem, const cpu::Kernels& kernels, int block_heads)
       : problem_(problem),
         kernels_(kernels),
+        sources_(sources_of(problem)),
         attention_(kernels, {.query = cpu::RowFormat::of(problem.q),
-                             .key = cpu::RowFormat::of(problem.kv),
                              .value_dim = problem.value_dim(),
-                             .max_heads = block_heads}) {}
+                             .max_heads = block_heads}),
+        decoded_(cpu::kTileKeys * ceil_div<std::int64_t>(problem.head_dim(), 2)) {}
 
   void run(const Task& task) {
-    list_present_rows(problem_, task, rows_);
-    queries_.clear();
-    for (int i = 0; i < task.heads; ++i) {
-      queries_.push_back(cpu::address_of(problem_.q, task.offset(problem_.q, task.first_head + i)));
+    start(task, totals_);
+    for (const Source* source : sources_) {
+      const KeyList list(problem_, *source, task.query);
+      add_segments(list, 0, list.segments(), totals_);
     }
-    attention_.attend(queries_, rows_, problem_.scale);
-    for (int i = 0; i < task.heads; ++i) store(task, task.first_head + i, attention_.sums(i));
+    store(problem_, kernels_, task, totals_);
+  }
+
+  void run_segment(const Task& task, const Source& source, std::int64_t segment, Totals& totals) {
+    start(task, totals);
+    add_segments(KeyList(problem_, source, task.query), segment, segment + 1, totals);
   }
 
  private:
-  void store(const Task& task, std::int64_t head, const cpu::RowAttention::Sums& sums) const {
-    const auto& sinks = problem_.sink;
-    const float sink =
-        sinks ? load_float(sinks->data, sinks->dtype, head * sinks->strides[0]) : -kInfinity;
-    const auto [factor, lse] = normalise(sums, sink, problem_.lse_convention);
-    const Tensor& out = problem_.out;
-    cpu::store_row(kernels_, sums.numerators, factor, cpu::RowFormat::of(out),
-                   cpu::address_of(out, task.offset(out, head)));
-    static_cast<float*>(problem_.lse.data)[task.offset(problem_.lse, head)] = lse;
-    if (const auto& max_logits = problem_.max_logits) {
-      static_cast<float*>(max_logits->data)[task.offset(*max_logits, head)] = sums.max;
+  void start(const Task& task, Totals& totals) {
+    std::array<const void*, cpu::kTileHeads> queries{};
+    for (int i = 0; i < task.heads; ++i) {
+      queries[i] = cpu::address_of(problem_.q, task.offset(problem_.q, task.first_head + i));
     }
+    if (task.query.place) attention_.set_queries(Rows(queries).first(task.heads));
+    totals.reset(task.heads, problem_.value_dim());
+  }
+
+  void add_segments(const KeyList& list, std::int64_t first, std::int64_t last, Totals& totals) {
+    // All are listed first, so that the fetching runs on from one into the next.
+    keys_.rows.clear();
+    keys_.scales.clear();
+    std::array<std::size_t, KeyList::kMaxSegments + 1> starts{};
+    for (std::int64_t segment = first; segment < last; ++segment) {
+      list.append(segment, keys_);
+      starts[segment + 1] = keys_.rows.size();
+    }
+    cpu::Prefetcher(tile_at(0, keys_.rows.size()), row_bytes(list.source()), 1).finish();
+    for (std::int64_t segment = first; segment < last; ++segment) {
+      const std::size_t end = starts[segment + 1];
+      if (starts[segment] == end) continue;
+      attention_.clear();
+      for (std::size_t key = starts[segment]; key < end; key += cpu::kTileKeys) {
+        add_tile(list.source(), key, end);
+      }
+      totals.merge(kernels_, attention_);
+    }
+  }
+
+  Rows tile_at(std::size_t first, std::size_t end) const {
+    return Rows(keys_.rows).subspan(first, std::min<std::size_t>(cpu::kTileKeys, end - first));
+  }
+
+  /// Of the rows as they are multiplied: after decoding, for FP8 pages.
+  static cpu::RowFormat row_format(const Source& source) {
+    const pages::Layout* layout = source.pages();
+    if (layout == nullptr) return cpu::RowFormat::of(*source.tensor());
+    const bool plain = layout->format == PageFormat::kPlain;
+    return {layout->dtype, layout->width,
+            plain ? layout->column_stride / size_of(layout->dtype) : 1};
+  }
+
+  static std::int64_t row_bytes(const Source& source) {
+    if (source.format() != PageFormat::kPlain) return pages::fp8_format(source.format()).row_bytes;
+    const cpu::RowFormat format = row_format(source);
+    return (format.step == 1 ? format.size : 1) * size_of(format.dtype);
+  }
+
+  void add_tile(const Source& source, std::size_t first, std::size_t end) {
+    Rows tile = tile_at(first, end);
+    const std::size_t next = first + tile.size();
+    const Rows upcoming = tile_at(next, keys_.rows.size());
+    std::array<const void*, cpu::kTileKeys> decoded{};
+    if (source.format() != PageFormat::kPlain) {
+      const pages::Fp8Format format = pages::fp8_format(source.format());
+      for (std::size_t key = 0; key < tile.size(); ++key) {
+        if (key < upcoming.size()) __builtin_prefetch(keys_.scales[next + key], 0, 2);
+        auto* to = reinterpret_cast<std::uint16_t*>(decoded_.data()) + key * format.width;
+        pages::decode_row(kernels_, format, static_cast<const std::byte*>(tile[key]),
+                          keys_.scales[first + key], to);
+        decoded[key] = to;
+      }
+      tile = Rows(decoded).first(tile.size());
+    }
+    attention_.add(row_format(source), tile, problem_.scale, upcoming, row_bytes(source));
   }
 
   const Problem& problem_;
   const cpu::Kernels& kernels_;
+  std::vector<const Source*> sources_;
   cpu::RowAttention attention_;
-  std::vector<const void*> queries_;
-  std::vector<const void*> rows_;
+  cpu::AlignedFloats decoded_;  // a tile of bfloat16 rows
+  KeyAddresses keys_;
+  Totals totals_;
+};
+
+class Runner {
+ public:
+  explicit Runner(const Problem& problem) : problem_(problem), tasks_(problem) {}
+
+  void run() {
+    constexpr int kTasksToBalance = 2;
+    if (threads_ > 1 && tasks_.count() < kTasksToBalance * threads_) return share_segments();
+    cpu::parallel_for(tasks_.count(), threads_,
+                      [&](std::int64_t item, int index) { worker(index).run(tasks_[item]); });
+  }
+
+ private:
+  struct Piece {
+    std::int64_t task;
+    const Source* source;
+    std::int64_t segment;
+    Totals totals{};
+  };
+
+  // Each thread makes its own buffers, so that they lie in memory near it.
+  Worker& worker(int index) {
+    std::optional<Worker>& worker = workers_[index];
+    return worker ? *worker : worker.emplace(problem_, kernels_, tasks_.block_heads());
+  }
+
+  void share_segments() {
+    std::vector<Piece> pieces;
+    for (std::int64_t item = 0; item < tasks_.count(); ++item) {
+      const Task task = tasks_[item];
+      for (const Source* source : sources_of(problem_)) {
+        const std::int64_t segments = KeyList(problem_, *source, task.query).segments();
+        for (std::int64_t i = 0; i < segments; ++i) pieces.push_back({item, source, i});
+      }
+    }
+    cpu::parallel_for(std::ssize(pieces), threads_, [&](std::int64_t item, int index) {
+      Piece& piece = pieces[item];
+      worker(index).run_segment(tasks_[piece.task], *piece.source, piece.segment, piece.totals);
+    });
+    cpu::parallel_for(tasks_.count(), threads_, [&](std::int64_t item, int /*index*/) {
+      const Task task = tasks_[item];
+      Totals totals;
+      totals.reset(task.heads, problem_.value_dim());
+      for (const Piece& piece : std::ranges::equal_range(pieces, item, {}, &Piece::task)) {
+        totals.merge(kernels_, piece.totals);
+      }
+      store(problem_, kernels_, task, totals);
+    });
+  }
+
+  const Problem& problem_;
+  const cpu::Kernels& kernels_ = cpu::current_kernels();
+  int threads_ = cpu::thread_count();
+  Tasks tasks_;
+  std::vector<std::optional<Worker>> workers_ = std::vector<std::optional<Worker>>(threads_);
 };
 
 }  // namespace
 
-void run_on_cpu(const Problem& problem) {
-  const cpu::Kernels& kernels = cpu::current_kernels();
-  const int threads = cpu::thread_count();
-  const int block_heads = heads_per_task(problem, threads);
-  const std::int64_t tasks =
-      list_count(problem) * ceil_div<std::int64_t>(problem.group_heads(), block_heads);
-  // Each thread makes its own buffers, so that they lie in memory near it.
-  std::vector<std::optional<Worker>> workers(threads);
-  cpu::parallel_for(tasks, threads, [&](std::int64_t item, int index) {
-    std::optional<Worker>& worker = workers[index];
-    if (!worker) worker.emplace(problem, kernels, block_heads);
-    worker->run(task_at(problem, block_heads, item));
-  });
-}
+void run_on_cpu(const Problem& problem) { Runner(problem).run(); }
 
 }  // namespace sparsetile::mla

@@ -54,14 +54,14 @@ class Launcher {
   }
 
   Picks picks() const {
-    return {.indices = gpu::make_view<4>(problem_.indices),
-            .lengths = gpu::make_view<2>(problem_.lengths),
+    return {.indices = gpu::make_view<4>(problem_.source.indices),
+            .lengths = gpu::make_view<2>(problem_.source.lengths),
             .q_offsets = gpu::make_view<1>(problem_.q_offsets),
             .q_offset = problem_.q_offset,
-            .kv_stride = problem_.kv_stride,
+            .kv_stride = problem_.source.kv_stride,
             .count = static_cast<i32>(problem_.picks()),
             .keys = static_cast<i32>(problem_.keys()),
-            .causal = problem_.causal};
+            .causal = problem_.source.causal};
   }
 
   device::TensorMap slab_map(const Tensor& tensor, const Tiling& tiling) const {
@@ -88,7 +88,7 @@ class Launcher {
     const AttentionParams params{
         .q = slab_map(q_, pass.tiling),
         .out = slab_map(out_, pass.tiling),
-        .kv = gpu::make_view<4>(problem_.kv),
+        .kv = gpu::make_view<4>(*problem_.source.tensor()),
         .sink = gpu::make_view<1>(problem_.sink),
         .lse = gpu::make_view<3>(problem_.lse),
         .max_logits = gpu::make_view<3>(problem_.max_logits),

@@ -19,6 +19,9 @@ constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 constexpr std::size_t kWorkspaceAlignment = 256;
 
 void check_limits(const Problem& problem) {
+  if (problem.source.pages() != nullptr || problem.extra || problem.q_starts) {
+    fail<Unsupported>(problem.operation, "pages, extra and q_starts have no GPU kernel yet");
+  }
   if (problem.q.dtype == DType::kFloat32) {
     fail<Unsupported>(kOperation, "q is float32, expected bfloat16 or float16 on the GPU");
   }
@@ -124,7 +127,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   Plan plan;
   plan.variant = {problem.q.dtype, static_cast<int>(problem.head_dim()),
                   static_cast<int>(problem.value_dim()), static_cast<int>(problem.group_heads()),
-                  has_aligned_rows(problem.kv)};
+                  has_aligned_rows(*problem.source.tensor())};
   if (const int heads = narrow_heads(plan.variant.group_heads); heads != 0) {
     plan.alone = make_pass(problem, facts, 1, heads, narrow_storage(heads));
     plan_sharing(plan, problem, facts);

@@ -61,8 +61,7 @@ inline std::int64_t slot_of(const Layout& layout, const Tensor& table, std::int6
                             std::int64_t position) {
   const std::int64_t column = position / layout.page_size;
   if (position < 0 || column >= table.shape[1]) return -1;
-  const std::int64_t page = load_integer(table.data, table.dtype,
-                                         sequence * table.strides[0] + column * table.strides[1]);
+  const std::int64_t page = integer_at(table, sequence, column);
   if (page < 0 || page >= layout.pages) return -1;
   return page * layout.page_size + position % layout.page_size;
 }

@@ -62,6 +62,32 @@ inline void narrow(const float* from, float factor, std::int64_t count, DType dt
   for (; i < count; ++i) bits[i] = float_to_float16(factor * from[i]);
 }
 
+inline void dequantise(const std::uint8_t* from, float scale, int count, std::uint16_t* to) {
+  constexpr hn::Rebind<std::uint8_t, hn::ScalableTag<float>> kBytes;
+  constexpr hn::ScalableTag<std::int32_t> kSigned;
+  const Words magnitude_bits = hn::Set(kWords, 0x7F);
+  for (int i = 0; i < count; i += kLanes) {
+    const Words bits = hn::PromoteTo(kWords, hn::LoadU(kBytes, from + i));
+    const Words magnitude = hn::And(bits, magnitude_bits);
+    const Floats normal = hn::BitCast(
+        kFloats, hn::Add(hn::ShiftLeft<20>(magnitude), hn::Set(kWords, (127 - 7) << 23)));
+    // Takes away the leading one that a subnormal lacks; for the others this is the larger.
+    const Floats subnormal = hn::MulAdd(normal, hn::Set(kFloats, 2), hn::Set(kFloats, -0x1p-6F));
+    const Words value = hn::OrAnd(hn::BitCast(kWords, hn::Min(normal, subnormal)),
+                                  hn::ShiftLeft<24>(bits), hn::Set(kWords, 0x80000000));
+    const Floats scaled = hn::Mul(hn::BitCast(kFloats, value), hn::Set(kFloats, scale));
+    const Words exact = hn::BitCast(kWords, scaled);
+    const Words odd = hn::And(hn::ShiftRight<16>(exact), hn::Set(kWords, 1));
+    const Words rounded = hn::ShiftRight<16>(hn::Add(hn::Add(exact, hn::Set(kWords, 0x7FFF)), odd));
+    const auto is_number =
+        hn::And(hn::Lt(hn::BitCast(kSigned, magnitude), hn::BitCast(kSigned, magnitude_bits)),
+                hn::RebindMask(kSigned, hn::Eq(scaled, scaled)));
+    const auto halves =
+        hn::IfThenElse(is_number, hn::BitCast(kSigned, rounded), hn::Set(kSigned, 0x7FFF));
+    hn::StoreU(hn::DemoteTo(kHalves, halves), kHalves, to + i);
+  }
+}
+
 inline void add_scaled(const float* row, float factor, std::int64_t count, float* sum) {
   for (std::int64_t i = 0; i < count; ++i) sum[i] += factor * row[i];
 }
