@@ -10,7 +10,8 @@ file(CONFIGURE OUTPUT probe_source.h @ONLY
   CONTENT "inline constexpr char kProbeSource[] = R\"source(@probe_source@)source\";\n")
 
 # These run on the card here, and on the host model in tests/model.
-add_library(sparsetile_probe_tests OBJECT probe.cpp copy_test.cpp matrix_test.cpp thread_test.cpp)
+add_library(sparsetile_probe_tests OBJECT probe.cpp copy_test.cpp matrix_test.cpp thread_test.cpp
+  fp8_test.cpp)
 target_include_directories(sparsetile_probe_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(sparsetile_probe_tests PUBLIC sparsetile_internal GTest::gtest)
 

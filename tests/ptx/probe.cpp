@@ -24,6 +24,7 @@ std::vector<gpu::KernelSpec> kernels() {
           spec("barriers", 384),
           spec("atomics", 64),
           spec("arithmetic", 32),
+          spec("e4m3_conversions", 256),
           spec("matrices", 32),
           spec("handover", 64),
           spec("tensor_copy", 32),

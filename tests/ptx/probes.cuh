@@ -4,6 +4,7 @@
 // layouts; the kernels only move raw registers and raw shared memory.
 
 #include "device/ptx/copy.cuh"
+#include "device/ptx/fp8.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mbarrier.cuh"
@@ -89,6 +90,14 @@ ST_DEVICE void arithmetic(const Params& params) {
   out[8] = ptx::pack<Half::kFloat16>(a, b);
   out[9] = bits_of(ptx::widen<Half::kBFloat16>(static_cast<u16>(in[0])));
   out[10] = bits_of(ptx::widen<Half::kFloat16>(static_cast<u16>(in[0])));
+}
+
+/// 256 threads a block, each with two words in and out.
+ST_DEVICE void e4m3_conversions(const Params& params) {
+  const int at = (ptx::block_index() * 256 + ptx::thread_index()) * 2;
+  const u32* in = params.in + at;
+  params.out[at] = ptx::widen_e4m3(static_cast<u16>(in[0]));
+  params.out[at + 1] = ptx::pack_e4m3(ptx::bits_to_float(in[0]), ptx::bits_to_float(in[1]));
 }
 
 /// One warp, and 128 words in and out. Lane l names row 5 * l % 32 of shared memory's 16-byte rows.
