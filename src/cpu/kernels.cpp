@@ -18,7 +18,10 @@
 #include <hwy/highway.h>
 
 #include "cpu/simd/attend-inl.h"
+#include "cpu/simd/e4m3-inl.h"
+#include "cpu/simd/index-inl.h"
 #include "cpu/simd/rows-inl.h"
+#include "cpu/simd/select-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sparsetile::cpu::HWY_NAMESPACE {
@@ -50,6 +53,13 @@ constexpr Kernels kKernels{
     .narrow = narrow,
     .dequantise = dequantise,
     .add_scaled = add_scaled,
+    .widen_e4m3 = widen_e4m3,
+    .e4m3_to_bfloat16 = nullptr,
+    .index_heads = kIndexHeads,
+    .index_float32 = index_scores<Float32Words>,
+    .index_bfloat16 = nullptr,
+    .keep_above = keep_above,
+    .count_at_least = count_at_least,
     .multiply_add_burst = multiply_add_burst,
 };
 
@@ -85,6 +95,8 @@ std::vector<Kernels> detect_kernels() {
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
       Kernels kernels = N_AVX3::kKernels;
       kernels.attend_bfloat16 = N_AVX3::attend<N_AVX3::BFloat16Words>;
+      kernels.index_bfloat16 = N_AVX3::index_scores<N_AVX3::BFloat16Words>;
+      kernels.e4m3_to_bfloat16 = N_AVX3::e4m3_to_bfloat16;
       add("AVX-512 BF16", kernels);
     }
     add("AVX-512", N_AVX3::kKernels);

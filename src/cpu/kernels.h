@@ -46,6 +46,27 @@ struct TileLayout {
   int slab_columns;
 };
 
+/// The most keys of an `IndexTile`, and how many more its arrays have room for.
+inline constexpr int kIndexTileKeys = 192;
+inline constexpr int kIndexSlack = 12;
+inline constexpr int kIndexWordMultiple = 4;
+
+/// The indexer's scores of one query for some keys. Heads and words are padded with zeros.
+struct IndexTile {
+  const float* queries;  // [panel][words][Kernels::index_heads]
+  const float* weights;  // [panel][Kernels::index_heads]
+  int heads;             // not 0
+  std::int64_t words;    // a multiple of kIndexWordMultiple, and not 0
+  const float* keys;     // [count][words]
+  const float* scales;   // [count]
+  int count;
+  float* scores;  // [count]
+
+  /// Rows to fetch during the arithmetic.
+  std::span<const void* const> upcoming;
+  std::int64_t upcoming_bytes;
+};
+
 /// The vectorised routines for one instruction set. Rows are contiguous and need no alignment.
 struct Kernels {
   std::string_view name;
@@ -62,6 +83,21 @@ struct Kernels {
   void (*dequantise)(const std::uint8_t* from, float scale, int count, std::uint16_t* to);
   /// `sum += factor * row`
   void (*add_scaled)(const float* row, float factor, std::int64_t count, float* sum);
+
+  void (*widen_e4m3)(const std::uint8_t* from, std::int64_t count, float* to);
+  /// Null where `attend_bfloat16` is, and so is `index_bfloat16`.
+  void (*e4m3_to_bfloat16)(const std::uint8_t* from, std::int64_t count, void* to);
+
+  /// The heads in a panel of an `IndexTile`.
+  int index_heads;
+  void (*index_float32)(const IndexTile& tile);
+  void (*index_bfloat16)(const IndexTile& tile);
+
+  /// Copies the scores above `bar` and their positions in order, and gives their count. It may
+  /// write as many entries as there are scores.
+  int (*keep_above)(std::span<const float> scores, std::uint32_t first_position, float bar,
+                    float* kept, std::uint32_t* positions);
+  int (*count_at_least)(std::span<const float> scores, float bar);
 
   /// Runs independent multiply-adds, and gives their count of floating-point operations.
   double (*multiply_add_burst)(int rounds);

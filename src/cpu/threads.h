@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <vector>
 
 namespace sparsetile::cpu {
 
@@ -19,5 +21,18 @@ int thread_count();
 /// begun are dropped and the first exception is thrown again here.
 void parallel_for(std::int64_t items, int workers,
                   const std::function<void(std::int64_t item, int worker)>& body);
+
+/// Calls `body(item, state)` as `parallel_for` does. Each thread has a `State(arguments...)`, which
+/// it makes itself so that the buffers lie in memory near it.
+template <class State, class Body, class... Arguments>
+void parallel_for_with(std::int64_t items, int workers, const Body& body,
+                       const Arguments&... arguments) {
+  std::vector<std::optional<State>> states(workers);
+  parallel_for(items, workers, [&](std::int64_t item, int worker) {
+    std::optional<State>& state = states[worker];
+    if (!state) state.emplace(arguments...);
+    body(item, *state);
+  });
+}
 
 }  // namespace sparsetile::cpu
