@@ -49,6 +49,8 @@ struct Grid {
   std::int64_t blocks = 1;
   /// Dynamic shared memory, which starts on a 1,024-byte boundary.
   int shared_bytes = 0;
+  /// Hides the launch behind the kernel before it; see device/ptx/grid.cuh.
+  bool starts_early = false;
 };
 
 /// Makes a device's primary context current on this thread, and restores the one before it.

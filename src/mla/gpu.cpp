@@ -9,6 +9,20 @@
 namespace sparsetile::mla {
 namespace {
 
+Picks picks_of(const Source& source) {
+  const pages::Layout* pages = source.pages();
+  return {.indices = gpu::make_view<4>(source.indices),
+          .lengths = gpu::make_view<2>(source.lengths),
+          .block_table = gpu::make_view<2>(source.block_table),
+          .kv_lengths = gpu::make_view<1>(source.kv_lengths),
+          .kv_stride = source.kv_stride,
+          .page_size = keys_of(source).page_size,
+          .count = source.indices ? static_cast<i32>(source.picks()) : 0,
+          .range = static_cast<i32>(source.rows()),
+          .pages = pages != nullptr ? static_cast<i32>(pages->pages) : 0,
+          .causal = source.causal};
+}
+
 /// Queues one planned call.
 class Launcher {
  public:
@@ -18,24 +32,39 @@ class Launcher {
         context_(context),
         kernels_(kernel_set(plan.variant)),
         q_(staged(problem.q, plan.q_at)),
-        out_(staged(problem.out, plan.out_at)) {}
+        out_(staged(problem.out, plan.out_at)),
+        params_(common_params()) {}
 
-  void run() const {
+  void run() {
     // Loading comes first, so that a kernel that fails to compile leaves the results untouched.
-    const gpu::Kernel& alone = load(kernels_.alone);
+    const gpu::Kernel& attention = load(plan_.pass.wide ? kernels_.wide : kernels_.narrow);
+    const gpu::Kernel* join = plan_.splitting ? &load(kernels_.join) : nullptr;
     if (plan_.q_at) layout::copy_on_gpu(problem_.q, q_, context_.stream);
     if (plan_.sharing) {
       share(*plan_.sharing);
-    } else if (plan_.alone.counters_at) {
-      gpu::zero_words(work(plan_.alone).counters, sizeof(WorkCounters) / 4, context_.stream);
+    } else if (plan_.splitting) {
+      split(*plan_.splitting);
+    } else if (plan_.pass.counters_at) {
+      gpu::zero_words(work(plan_.pass).counters, sizeof(WorkCounters) / 4, context_.stream);
     }
-    attend(alone, plan_.alone, {});
+    attend(attention, plan_.pass, {});
+    if (plan_.splitting) {
+      launch(*join, {plan_.splitting->join_blocks, 0, true},
+             JoinParams{gpu::make_view<4>(out_), params_.tiling, params_.spans, params_.partials,
+                        params_.results, plan_.variant.value_dim,
+                        plan_.variant.dtype == DType::kFloat16});
+    }
     if (plan_.out_at) layout::copy_on_gpu(out_, problem_.out, context_.stream);
   }
 
  private:
   const gpu::Kernel& load(const gpu::KernelSpec& spec) const {
     return gpu::load_kernel(spec, problem_.q.device.index);
+  }
+
+  template <class Params>
+  void launch(const gpu::Kernel& kernel, const gpu::Grid& grid, const Params& params) const {
+    gpu::launch(kernel, grid, &params, context_.stream);
   }
 
   template <class T>
@@ -53,52 +82,58 @@ class Launcher {
     return {scratch<WorkCounters>(pass.counters_at), scratch<i32>(pass.list_at)};
   }
 
-  Picks picks() const {
-    return {.indices = gpu::make_view<4>(problem_.source.indices),
-            .lengths = gpu::make_view<2>(problem_.source.lengths),
-            .q_offsets = gpu::make_view<1>(problem_.q_offsets),
-            .q_offset = problem_.q_offset,
-            .kv_stride = problem_.source.kv_stride,
-            .count = static_cast<i32>(problem_.picks()),
-            .keys = static_cast<i32>(problem_.keys()),
-            .causal = problem_.source.causal};
+  AttentionParams common_params() const {
+    AttentionParams params{};
+    params.sequences = {gpu::make_view<1>(problem_.q_starts), gpu::make_view<1>(problem_.q_offsets),
+                        problem_.q_offset, static_cast<i32>(problem_.sequences())};
+    params.scale = static_cast<float>(problem_.scale * std::numbers::log2e);
+    params.results = {gpu::make_view<1>(problem_.sink), gpu::make_view<3>(problem_.lse),
+                      gpu::make_view<3>(problem_.max_logits),
+                      problem_.lse_convention == LseConvention::kFlashMla};
+    const auto add = [&](const Source& source) {
+      params.picks[params.sources] = picks_of(source);
+      params.keys[params.sources++] = keys_of(source);
+    };
+    add(problem_.source);
+    if (problem_.extra) add(*problem_.extra);
+    return params;
   }
 
-  device::TensorMap slab_map(const Tensor& tensor, const Tiling& tiling) const {
-    return gpu::make_tensor_map(
-        split_heads(tensor, tiling.groups),
-        {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
-        gpu::Swizzle::k128Bytes);
-  }
-
-  void share(const Sharing& sharing) const {
-    const Tiling& tiling = sharing.wide.tiling;
+  void share(const Sharing& sharing) {
+    const Tiling& tiling = sharing.pass.tiling;
     const Unions unions{scratch<i32>(sharing.sizes_at), scratch<i32>(sharing.rows_at),
                         scratch<u32>(sharing.masks_at), sharing.capacity};
-    const UnionParams union_params{picks(), tiling, unions};
-    gpu::launch(load(kernels_.unions), {tiling.items, sharing.union_shared_bytes}, &union_params,
-                context_.stream);
-    const WorkListParams list_params{unions.sizes, tiling, work(sharing.wide), work(plan_.alone)};
-    gpu::launch(load(kernels_.work_lists), {1, kWorkListSharedBytes}, &list_params,
-                context_.stream);
-    attend(load(kernels_.wide), sharing.wide, unions);
+    launch(load(kernels_.unions), {tiling.items, sharing.union_shared_bytes},
+           UnionParams{params_.picks[0], params_.sequences, tiling, unions});
+    launch(load(kernels_.work_lists), {1, kScheduleSharedBytes, true},
+           WorkListParams{unions.sizes, tiling, work(sharing.pass), work(plan_.pass)});
+    attend(load(kernels_.wide), sharing.pass, unions);
   }
 
-  void attend(const gpu::Kernel& kernel, const Pass& pass, const Unions& unions) const {
-    const AttentionParams params{
-        .q = slab_map(q_, pass.tiling),
-        .out = slab_map(out_, pass.tiling),
-        .kv = gpu::make_view<4>(*problem_.source.tensor()),
-        .sink = gpu::make_view<1>(problem_.sink),
-        .lse = gpu::make_view<3>(problem_.lse),
-        .max_logits = gpu::make_view<3>(problem_.max_logits),
-        .picks = picks(),
-        .unions = unions,
-        .tiling = pass.tiling,
-        .work = work(pass),
-        .scale = static_cast<float>(problem_.scale * std::numbers::log2e),
-        .flash_mla_lse = problem_.lse_convention == LseConvention::kFlashMla};
-    gpu::launch(kernel, pass.grid, &params, context_.stream);
+  void split(const Splitting& splitting) {
+    params_.spans = {splitting.teams, device::Divisor::of(splitting.unit_cost), splitting.length,
+                     scratch<i32>(splitting.starts_at), scratch<i32>(splitting.owners_at)};
+    params_.partials = {scratch<float>(splitting.sums_at),
+                        scratch<PartialSoftmax>(splitting.softmax_at)};
+    if (!splitting.starts_at) return;
+    launch(load(kernels_.spans), {1, kScheduleSharedBytes},
+           SpanParams{params_.picks[0], params_.sequences, plan_.pass.tiling, params_.spans});
+  }
+
+  void attend(const gpu::Kernel& kernel, const Pass& pass, const Unions& unions) {
+    const Tiling& tiling = pass.tiling;
+    const auto slab_map = [&](const Tensor& tensor) {
+      return gpu::make_tensor_map(
+          split_heads(tensor, tiling.groups),
+          {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
+          gpu::Swizzle::k128Bytes);
+    };
+    params_.q = slab_map(q_);
+    params_.out = slab_map(out_);
+    params_.tiling = tiling;
+    params_.work = work(pass);
+    params_.unions = unions;
+    launch(kernel, pass.grid, params_);
   }
 
   const Problem& problem_;
@@ -107,6 +142,7 @@ class Launcher {
   const KernelSet& kernels_;
   Tensor q_;
   Tensor out_;
+  AttentionParams params_;
 };
 
 Plan plan_for(const Problem& problem) {

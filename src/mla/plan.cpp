@@ -8,105 +8,220 @@
 #include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
+#include "gpu/view.h"
 #include "mla/kernels/storage.h"
 
 namespace sparsetile::mla {
 namespace {
 
-constexpr std::string_view kOperation = "sparse_mla";
 constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 constexpr std::size_t kWorkspaceAlignment = 256;
 
+// What splitting costs, in tiles of keys: joining the parts, and a span that holds two items.
+constexpr int kNarrowJoinCost = 3;
+constexpr int kWideJoinCost = 5;
+constexpr int kStraddleCost = 2;
+/// With more rounds of whole items than this, the last one's idle blocks matter little.
+constexpr int kMaxSplitRounds = 8;
+
+void check_source_limits(std::string_view operation, const Source& source) {
+  const pages::Layout* pages = source.pages();
+  const std::int64_t rows = pages == nullptr
+                                ? source.rows()
+                                : std::max({source.rows(), pages->slots(), pages->page_size});
+  if (rows > kMaxInt32) {
+    fail<Unsupported>(operation,
+                      "kv has {} rows, slots or positions, expected at most {} on the GPU", rows,
+                      kMaxInt32);
+  }
+}
+
 void check_limits(const Problem& problem) {
-  if (problem.source.pages() != nullptr || problem.extra || problem.q_starts) {
-    fail<Unsupported>(problem.operation, "pages, extra and q_starts have no GPU kernel yet");
-  }
+  const std::string_view operation = problem.operation;
   if (problem.q.dtype == DType::kFloat32) {
-    fail<Unsupported>(kOperation, "q is float32, expected bfloat16 or float16 on the GPU");
+    fail<Unsupported>(operation, "q is float32, expected bfloat16 or float16 on the GPU");
   }
-  const auto check_size = [](std::string_view name, std::int64_t size, int most) {
+  const auto check_size = [&](std::string_view name, std::int64_t size, int most) {
     if (size < kGpuDimMultiple || size > most || size % kGpuDimMultiple != 0) {
-      fail<Unsupported>(kOperation, "{} is {}, expected a multiple of {} up to {} on the GPU", name,
+      fail<Unsupported>(operation, "{} is {}, expected a multiple of {} up to {} on the GPU", name,
                         size, kGpuDimMultiple, most);
     }
   };
   check_size("the head size", problem.head_dim(), kMaxGpuHeadDim);
   check_size("value_dim", problem.value_dim(), kMaxGpuValueDim);
-  if (problem.keys() > kMaxInt32) {
-    fail<Unsupported>(kOperation, "kv has {} rows, expected at most {} on the GPU", problem.keys(),
-                      kMaxInt32);
-  }
+  check_source_limits(operation, problem.source);
+  if (problem.extra) check_source_limits(operation, *problem.extra);
   if (problem.batch() > kMaxRows / problem.heads() / problem.queries()) {
-    fail<Unsupported>(kOperation, "q has shape {}, expected at most {} queries x heads on the GPU",
+    fail<Unsupported>(operation, "q has shape {}, expected at most {} queries x heads on the GPU",
                       to_string(problem.q.shape), kMaxRows);
   }
-}
-
-bool has_aligned_rows(const Tensor& kv) {
-  const auto aligned = [&](int axis) {
-    return kv.shape[axis] <= 1 || kv.strides[axis] % device::kPieceColumns == 0;
-  };
-  // The gather multiplies a row by its stride in bytes with one 32-bit instruction.
-  const bool short_stride = kv.shape[1] <= 1 || std::abs(kv.strides[1]) <= kMaxInt32 / 2;
-  return kv.shape[1] == 0 ||
-         (reinterpret_cast<std::uintptr_t>(kv.data) % device::kPieceBytes == 0 && aligned(0) &&
-          aligned(1) && aligned(2) && kv.strides[3] == 1 && short_stride);
-}
-
-std::size_t reserve(Plan& plan, std::int64_t count, std::size_t element_bytes) {
-  const std::size_t offset = round_up(plan.workspace_bytes, kWorkspaceAlignment);
-  plan.workspace_bytes = offset + static_cast<std::size_t>(count) * element_bytes;
-  return offset;
-}
-
-Pass make_pass(const Problem& problem, const gpu::DeviceFacts& facts, int tile_queries,
-               int tile_heads, const Storage& storage) {
-  Tiling tiling{};
-  tiling.groups = static_cast<int>(problem.groups());
-  tiling.queries = static_cast<int>(problem.queries());
-  tiling.group_heads = static_cast<int>(problem.group_heads());
-  tiling.tile_queries = tile_queries;
-  tiling.tile_heads = tile_heads;
-  tiling.query_tiles = ceil_div(tiling.queries, tile_queries);
-  tiling.head_blocks = ceil_div(tiling.group_heads, tile_heads);
-  tiling.items =
-      static_cast<int>(problem.batch()) * tiling.groups * tiling.query_tiles * tiling.head_blocks;
-  return {tiling, {std::min(tiling.items, facts.multiprocessors), storage.bytes()}, {}, {}};
-}
-
-void plan_sharing(Plan& plan, const Problem& problem, const gpu::DeviceFacts& facts) {
-  const int heads = plan.variant.group_heads;
-  const int tile_queries = static_cast<int>(
-      std::min<std::int64_t>({kWideRows / heads, kMaxTileQueries, problem.queries()}));
-  if (problem.batch_invariant || tile_queries < 2 || problem.picks() == 0 || problem.keys() == 0) {
-    return;
+  if (problem.sequences() > kMaxRows) {
+    fail<Unsupported>(operation, "there are {} sequences, expected at most {} on the GPU",
+                      problem.sequences(), kMaxRows);
   }
-  Sharing sharing{.wide = make_pass(problem, facts, tile_queries, heads, wide_storage())};
-  const std::int64_t items = sharing.wide.tiling.items;
-  const std::int64_t capacity = round_up<std::int64_t>(
-      std::min<std::int64_t>(problem.keys(), largest_paying_union(tile_queries * problem.picks())),
-      kTileKeys);
-  const UnionStorage storage{problem.keys(), tile_queries, capacity};
-  // Too few tiles would leave multiprocessors idle that single queries can fill.
-  if (items < facts.multiprocessors || storage.bytes() > facts.shared_bytes) return;
+}
 
-  sharing.capacity = static_cast<int>(capacity);
-  sharing.union_shared_bytes = static_cast<int>(storage.bytes());
-  sharing.sizes_at = reserve(plan, items, sizeof(i32));
-  sharing.rows_at = reserve(plan, items * capacity, sizeof(i32));
-  sharing.masks_at = reserve(plan, items * storage.mask_words(), sizeof(u32));
-  for (Pass* pass : {&sharing.wide, &plan.alone}) {
-    pass->counters_at = reserve(plan, 1, sizeof(WorkCounters));
-    pass->list_at = reserve(plan, pass->tiling.items, sizeof(i32));
+/// Whether the rows can be copied 16 bytes at a time, and found with 32-bit multiplications.
+bool has_aligned_rows(const Source& source) {
+  const Keys keys = keys_of(source);
+  const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(keys.data));
+  const i64 offsets =
+      address | keys.batch_stride | keys.group_stride | keys.row_stride | keys.page_gap;
+  return source.rows() == 0 ||
+         (offsets % device::kPieceBytes == 0 && keys.column_stride == 2 &&
+          std::max(std::abs(keys.row_stride), std::abs(keys.page_gap)) <= kMaxInt32);
+}
+
+Variant variant_of(const Problem& problem) {
+  const Source& extra = problem.extra ? *problem.extra : problem.source;
+  return {.dtype = problem.q.dtype,
+          .head_dim = static_cast<int>(problem.head_dim()),
+          .value_dim = static_cast<int>(problem.value_dim()),
+          .group_heads = static_cast<int>(problem.group_heads()),
+          .aligned_keys = has_aligned_rows(problem.source) && has_aligned_rows(extra),
+          .format = problem.source.format(),
+          .extra_format = extra.format()};
+}
+
+class PlanMaker {
+ public:
+  PlanMaker(const Problem& problem, const gpu::DeviceFacts& facts)
+      : problem_(problem), facts_(facts), dense_(!problem.source.indices) {}
+
+  Plan make() {
+    plan_.variant = variant_of(problem_);
+    const int heads = plan_.variant.group_heads;
+    const int neighbours = tile_neighbours();
+    if (narrow_heads(heads) == 0) {
+      plan_.pass = make_pass(true, 1, kWideRows);
+    } else if (dense_ && neighbours > 1 && !problem_.q_starts) {
+      plan_.pass = make_pass(true, neighbours, heads);
+    } else {
+      plan_.pass = make_pass(false, 1, narrow_heads(heads));
+      if (!dense_ && neighbours > 1) plan_sharing(make_pass(true, neighbours, heads));
+    }
+    if (!plan_.sharing && !problem_.batch_invariant) plan_splitting();
+    if (!plan_.sharing && !plan_.splitting && plan_.pass.tiling.items > plan_.pass.grid.blocks) {
+      plan_.pass.counters_at = reserve(1, sizeof(WorkCounters));
+    }
+    plan_.q_at = plan_staging(problem_.q);
+    plan_.out_at = plan_staging(problem_.out);
+    return plan_;
   }
-  plan.sharing = sharing;
-}
 
-std::optional<std::size_t> plan_staging(Plan& plan, const Tensor& tensor, std::int64_t groups) {
-  if (gpu::fits_tensor_map(split_heads(tensor, groups))) return std::nullopt;
-  return reserve(plan, element_count(tensor.shape), size_of(tensor.dtype));
-}
+ private:
+  std::size_t reserve(std::int64_t count, std::size_t element_bytes) {
+    const std::size_t offset = round_up(plan_.workspace_bytes, kWorkspaceAlignment);
+    plan_.workspace_bytes = offset + static_cast<std::size_t>(count) * element_bytes;
+    return offset;
+  }
+
+  /// How many queries may take their keys from one gather.
+  int tile_neighbours() const {
+    if (problem_.batch_invariant || problem_.extra) return 1;
+    return static_cast<int>(std::min<std::int64_t>(
+        {kWideRows / problem_.group_heads(), kMaxTileQueries, problem_.queries()}));
+  }
+
+  Pass make_pass(bool wide, int tile_queries, int tile_heads) const {
+    Tiling tiling{};
+    tiling.groups = static_cast<int>(problem_.groups());
+    tiling.queries = static_cast<int>(problem_.queries());
+    tiling.group_heads = static_cast<int>(problem_.group_heads());
+    tiling.tile_queries = tile_queries;
+    tiling.tile_heads = tile_heads;
+    tiling.query_tiles = ceil_div(tiling.queries, tile_queries);
+    tiling.head_blocks = ceil_div(tiling.group_heads, tile_heads);
+    tiling.units = static_cast<int>(problem_.batch()) * tiling.groups * tiling.query_tiles;
+    tiling.items = tiling.units * tiling.head_blocks;
+    tiling.by_groups = device::Divisor::of(tiling.groups);
+    tiling.by_tile_heads = device::Divisor::of(tile_heads);
+    tiling.by_query_tiles = device::Divisor::of(tiling.query_tiles);
+    tiling.by_head_blocks = device::Divisor::of(tiling.head_blocks);
+    const Storage storage = wide ? wide_storage() : narrow_storage(tile_heads);
+    return {wide, tiling, {std::min(tiling.items, facts_.multiprocessors), storage.bytes()}};
+  }
+
+  void plan_sharing(const Pass& pass) {
+    const std::int64_t items = pass.tiling.items;
+    const std::int64_t rows = problem_.source.rows();
+    const std::int64_t largest =
+        largest_paying_union(pass.tiling.tile_queries * problem_.source.picks());
+    const std::int64_t capacity = round_up<std::int64_t>(std::min(rows, largest), kTileKeys);
+    const UnionStorage storage{rows, pass.tiling.tile_queries, capacity};
+    // Too few tiles would leave multiprocessors idle that single queries can fill.
+    if (capacity == 0 || items < facts_.multiprocessors || storage.bytes() > facts_.shared_bytes)
+      return;
+
+    Sharing sharing{.pass = pass};
+    sharing.capacity = static_cast<int>(capacity);
+    sharing.union_shared_bytes = static_cast<int>(storage.bytes());
+    sharing.sizes_at = reserve(items, sizeof(i32));
+    sharing.rows_at = reserve(items * capacity, sizeof(i32));
+    sharing.masks_at = reserve(items * storage.mask_words(), sizeof(u32));
+    for (Pass* listed : {&sharing.pass, &plan_.pass}) {
+      listed->counters_at = reserve(1, sizeof(WorkCounters));
+      listed->list_at = reserve(listed->tiling.items, sizeof(i32));
+      listed->grid.starts_early = true;
+    }
+    plan_.sharing = sharing;
+  }
+
+  /// For lists of one length: the teams and the unit's cost, or no teams if splitting gains
+  /// nothing.
+  Splitting split_evenly(int units, int tiles, int most_teams, int join_cost) const {
+    const int length = ceil_div(units * tiles, most_teams);
+    if (ceil_div(units, most_teams) * tiles <= length + join_cost) return {};
+    if (const int most_parts = most_teams / units; most_parts > 1) {
+      const int part_tiles = ceil_div(tiles, most_parts);
+      const int parts = ceil_div(tiles, part_tiles);
+      if (part_tiles <= length + kStraddleCost)
+        return {.teams = units * parts, .unit_cost = parts, .length = 1};
+    }
+    return {.teams = ceil_div(units * tiles, length), .unit_cost = tiles, .length = length};
+  }
+
+  void plan_splitting() {
+    Pass& pass = plan_.pass;
+    const int units = pass.tiling.units;
+    const int most_teams = facts_.multiprocessors / pass.tiling.head_blocks;
+    const int join_cost = pass.wide ? kWideJoinCost : kNarrowJoinCost;
+    int tiles = tiles_of(static_cast<int>(problem_.source.picks()));
+    if (problem_.extra) tiles += tiles_of(static_cast<int>(problem_.extra->picks()));
+    if (most_teams < 2 || tiles <= join_cost || units >= kScheduleThreads ||
+        units > kMaxSplitRounds * most_teams || std::int64_t{units} * tiles > kMaxRows) {
+      return;
+    }
+    Splitting splitting;
+    if (dense_) {
+      splitting.teams = std::min(most_teams, units * tiles / 2);
+      splitting.starts_at = reserve(units + 2, sizeof(i32));
+      splitting.owners_at = reserve(splitting.teams, sizeof(i32));
+      pass.grid.starts_early = true;
+    } else {
+      splitting = split_evenly(units, tiles, most_teams, join_cost);
+      if (splitting.teams == 0) return;
+    }
+    const std::int64_t team_rows = std::int64_t{pass.tiling.head_blocks} * pass.tiling.rows();
+    const std::int64_t partial_rows = 2 * team_rows * splitting.teams;
+    splitting.sums_at = reserve(partial_rows * problem_.value_dim(), sizeof(float));
+    splitting.softmax_at = reserve(partial_rows, sizeof(PartialSoftmax));
+    splitting.join_blocks = std::min(units, splitting.teams - 1) * team_rows;
+    pass.grid.blocks = std::int64_t{splitting.teams} * pass.tiling.head_blocks;
+    plan_.splitting = splitting;
+  }
+
+  std::optional<std::size_t> plan_staging(const Tensor& tensor) {
+    if (gpu::fits_tensor_map(split_heads(tensor, problem_.groups()))) return std::nullopt;
+    return reserve(element_count(tensor.shape), size_of(tensor.dtype));
+  }
+
+  const Problem& problem_;
+  const gpu::DeviceFacts& facts_;
+  bool dense_;
+  Plan plan_;
+};
 
 }  // namespace
 
@@ -122,24 +237,38 @@ Tensor split_heads(const Tensor& tensor, std::int64_t groups) {
   return view;
 }
 
+Keys keys_of(const Source& source) {
+  Keys keys{};
+  if (const Tensor* tensor = source.tensor()) {
+    const device::View<4> view = gpu::make_view<4>(*tensor);
+    const int bytes = size_of(tensor->dtype);
+    keys.data = static_cast<const u8*>(view.data);
+    keys.batch_stride = view.strides[0] * bytes;
+    keys.row_stride = view.strides[1] * bytes;
+    keys.group_stride = view.strides[2] * bytes;
+    keys.column_stride = view.strides[3] * bytes;
+    keys.page_size = device::Divisor::of(1);
+    return keys;
+  }
+  const pages::Layout& pages = *source.pages();
+  const std::int64_t page_size = std::max<std::int64_t>(pages.page_size, 1);
+  const auto gap = [&](std::int64_t stride) {
+    return pages.pages > 1 ? pages.page_stride - page_size * stride : 0;
+  };
+  keys.data = reinterpret_cast<const u8*>(pages.data);
+  keys.row_stride = pages.row_stride;
+  keys.page_gap = gap(pages.row_stride);
+  keys.column_stride = pages.format == PageFormat::kPlain ? pages.column_stride : 2;
+  keys.scales = keys.data + pages.scales_at;
+  keys.scale_stride = pages.scale_stride;
+  keys.scale_gap = gap(pages.scale_stride);
+  keys.page_size = device::Divisor::of(static_cast<u32>(page_size));
+  return keys;
+}
+
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   check_limits(problem);
-  Plan plan;
-  plan.variant = {problem.q.dtype, static_cast<int>(problem.head_dim()),
-                  static_cast<int>(problem.value_dim()), static_cast<int>(problem.group_heads()),
-                  has_aligned_rows(*problem.source.tensor())};
-  if (const int heads = narrow_heads(plan.variant.group_heads); heads != 0) {
-    plan.alone = make_pass(problem, facts, 1, heads, narrow_storage(heads));
-    plan_sharing(plan, problem, facts);
-  } else {
-    plan.alone = make_pass(problem, facts, 1, kWideRows, wide_storage());
-  }
-  if (!plan.sharing && plan.alone.tiling.items > plan.alone.grid.blocks) {
-    plan.alone.counters_at = reserve(plan, 1, sizeof(WorkCounters));
-  }
-  plan.q_at = plan_staging(plan, problem.q, problem.groups());
-  plan.out_at = plan_staging(plan, problem.out, problem.groups());
-  return plan;
+  return PlanMaker(problem, facts).make();
 }
 
 }  // namespace sparsetile::mla

@@ -21,21 +21,25 @@ struct Variant {
   int value_dim = kMaxGpuValueDim;
   int group_heads = 0;
   bool aligned_keys = true;
+  PageFormat format = PageFormat::kPlain;
+  /// The same as `format` for a call with one source.
+  PageFormat extra_format = format;
 
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
 
 /// One launch of the narrow or the wide kernel. Members that end in `_at` are workspace offsets.
 struct Pass {
+  bool wide = false;
   Tiling tiling{};
   gpu::Grid grid;
-  std::optional<std::size_t> counters_at;
-  std::optional<std::size_t> list_at;
+  std::optional<std::size_t> counters_at{};
+  std::optional<std::size_t> list_at{};
 };
 
 /// The extra work of a call whose neighbouring queries may share a gather.
 struct Sharing {
-  Pass wide;
+  Pass pass;
   int capacity = 0;
   int union_shared_bytes = 0;
   std::size_t sizes_at = 0;
@@ -43,11 +47,25 @@ struct Sharing {
   std::size_t masks_at = 0;
 };
 
+/// The extra work of a call whose lists are split among blocks.
+struct Splitting {
+  int teams = 0;
+  int unit_cost = 1;
+  int length = 0;
+  /// Present when the device measures the units.
+  std::optional<std::size_t> starts_at{};
+  std::optional<std::size_t> owners_at{};
+  std::size_t sums_at = 0;
+  std::size_t softmax_at = 0;
+  std::int64_t join_blocks = 0;
+};
+
 struct Plan {
   Variant variant;
-  /// Takes each query alone: all of them, or those that `sharing` leaves.
-  Pass alone;
+  /// Takes every query that `sharing` leaves.
+  Pass pass;
   std::optional<Sharing> sharing;
+  std::optional<Splitting> splitting;
   /// Packed copies, for layouts that the copy engine cannot address.
   std::optional<std::size_t> q_at;
   std::optional<std::size_t> out_at;
@@ -60,14 +78,19 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 /// `q` or `out` as the kernels see it: [B, S, G, H / G, columns].
 Tensor split_heads(const Tensor& tensor, std::int64_t groups);
 
+/// Where a source's rows lie. A stride that no row uses is 0.
+Keys keys_of(const Source& source);
+
 /// The columns of the narrow kernel for this many heads in a group; 0 where the wide one runs.
 int narrow_heads(int group_heads);
 
 struct KernelSet {
-  gpu::KernelSpec alone;
+  gpu::KernelSpec narrow;
   gpu::KernelSpec wide;
   gpu::KernelSpec unions;
   gpu::KernelSpec work_lists;
+  gpu::KernelSpec spans;
+  gpu::KernelSpec join;
 };
 
 /// Built once for each variant.

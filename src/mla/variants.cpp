@@ -9,24 +9,31 @@
 namespace sparsetile::mla {
 namespace {
 
+std::string_view format_name(PageFormat format) {
+  if (format == PageFormat::kPlain) return "kPlain";
+  return format == PageFormat::kFp8V32 ? "kFp8V32" : "kFp8V4";
+}
+
 KernelSet make_kernel_set(const Variant& variant) {
-  const std::string shape =
-      fmt::format("mla::Shape<device::Half::{}, {}, {}, {}>",
-                  variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", variant.head_dim,
-                  variant.value_dim, variant.aligned_keys);
-  const int heads = narrow_heads(variant.group_heads);
-  const gpu::KernelSpec wide{"sparse_mla_wide", "mla/kernels/wide.cuh",
-                             fmt::format("mla::attend_wide<{}>", shape), "mla::AttentionParams",
-                             kAttentionThreads};
-  const gpu::KernelSpec narrow{"sparse_mla_narrow", "mla/kernels/narrow.cuh",
-                               fmt::format("mla::attend_narrow<{}, {}>", shape, heads),
-                               "mla::AttentionParams", kAttentionThreads};
-  return {.alone = heads == 0 ? wide : narrow,
-          .wide = wide,
-          .unions = {"sparse_mla_unions", "mla/kernels/unions.cuh", "mla::build_unions",
+  const std::string shape = fmt::format(
+      "mla::Shape<device::Half::{}, {}, {}, {}, mla::KeyFormat::{}, mla::KeyFormat::{}>",
+      variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", variant.head_dim,
+      variant.value_dim, variant.aligned_keys, format_name(variant.format),
+      format_name(variant.extra_format));
+  return {.narrow = {"mla_narrow", "mla/kernels/narrow.cuh",
+                     fmt::format("mla::attend_narrow<{}, {}>", shape,
+                                 narrow_heads(variant.group_heads)),
+                     "mla::AttentionParams", kAttentionThreads},
+          .wide = {"mla_wide", "mla/kernels/wide.cuh", fmt::format("mla::attend_wide<{}>", shape),
+                   "mla::AttentionParams", kAttentionThreads},
+          .unions = {"mla_unions", "mla/kernels/unions.cuh", "mla::build_unions",
                      "mla::UnionParams", kUnionThreads, kUnionResidentBlocks},
-          .work_lists = {"sparse_mla_work_lists", "mla/kernels/work_lists.cuh", "mla::list_work",
-                         "mla::WorkListParams", kWorkListThreads}};
+          .work_lists = {"mla_work_lists", "mla/kernels/work_lists.cuh", "mla::list_work",
+                         "mla::WorkListParams", kScheduleThreads},
+          .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
+                    kScheduleThreads},
+          .join = {"mla_join", "mla/kernels/join.cuh", "mla::join_parts", "mla::JoinParams",
+                   kJoinThreads, kJoinResidentBlocks}};
 }
 
 }  // namespace
@@ -42,18 +49,23 @@ const KernelSet& kernel_set(const Variant& variant) {
 
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant) {
   const KernelSet& set = kernel_set(variant);
-  if (narrow_heads(variant.group_heads) == 0) return {set.alone};
-  return {set.alone, set.wide, set.unions, set.work_lists};
+  if (narrow_heads(variant.group_heads) == 0) return {set.wide, set.spans, set.join};
+  return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join};
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels() {
+  const Variant shapes[] = {{.head_dim = 576},
+                            {.head_dim = 512},
+                            {.dtype = DType::kFloat16, .head_dim = 576},
+                            {.dtype = DType::kFloat16, .head_dim = 512},
+                            {.head_dim = 576, .format = PageFormat::kFp8V32},
+                            {.head_dim = 512, .format = PageFormat::kFp8V4}};
   std::vector<gpu::KernelSpec> specs;
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    for (const int head_dim : {576, 512}) {
-      for (const int heads : {8, 16, 24, 32}) {
-        const auto more = kernels_for({dtype, head_dim, kMaxGpuValueDim, heads});
-        specs.insert(specs.end(), more.begin(), more.end());
-      }
+  for (Variant variant : shapes) {
+    for (const int heads : {8, 16, 24, 32}) {
+      variant.group_heads = heads;
+      const auto more = kernels_for(variant);
+      specs.insert(specs.end(), more.begin(), more.end());
     }
   }
   return specs;

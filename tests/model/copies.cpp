@@ -109,6 +109,13 @@ void arrive_after_copies(u32 barrier) {
   yield();
 }
 
+void wait_for_copies() {
+  Block& block = running_block();
+  Thread& thread = block.thread();
+  if (!thread.copies.empty()) block.scheduler.await_engine();
+  land_copies(thread, thread.landed_copies + thread.copies.size());
+}
+
 void prefetch(const void* address) { check_global("prefetch", address, 1); }
 
 void tensor_load(u32 target, const device::TensorMap& map, const int* origin, u32 barrier) {

@@ -20,6 +20,22 @@ enum class DeviceAttribute : int {
 enum class FunctionAttribute : int { kStaticSharedBytes = 1, kMaxDynamicSharedBytes = 8 };
 enum class CaptureMode : int { kGlobal = 0, kRelaxed = 2 };
 
+struct LaunchAttribute {
+  static constexpr int kProgrammaticStreamSerialization = 6;
+
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 /// The name and meaning of a driver's status.
 std::string describe_status(void* library, int status);
 
@@ -64,9 +80,7 @@ struct Driver {
   DriverCall<int*, FunctionAttribute, Handle> function_attribute{library, "cuFuncGetAttribute"};
   DriverCall<Handle, FunctionAttribute, int> set_function_attribute{library, "cuFuncSetAttribute"};
   // Function, three grid extents, three block extents, shared bytes, stream, parameters, extras.
-  DriverCall<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-             const void**, void**>
-      launch{library, "cuLaunchKernel"};
+  DriverCall<const LaunchConfig*, Handle, const void**, void**> launch{library, "cuLaunchKernelEx"};
   // Map, type, rank, base, extents, strides, box, steps, interleave, swizzle, L2 promotion, fill.
   DriverCall<void*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*,
              const std::uint32_t*, const std::uint32_t*, int, int, int, int>

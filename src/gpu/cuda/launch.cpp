@@ -91,8 +91,14 @@ void launch(const Kernel& kernel, const Grid& grid, const void* params, void* st
                       kMaxBlocks);
   }
   if (grid.blocks > 0) {
-    driver().launch(kernel.function(), grid.blocks, 1, 1, kernel.threads(), 1, 1, grid.shared_bytes,
-                    stream, &params, nullptr);
+    static constexpr LaunchAttribute kEarly{LaunchAttribute::kProgrammaticStreamSerialization, {1}};
+    const LaunchConfig config{.grid = {static_cast<unsigned>(grid.blocks), 1, 1},
+                              .block = {static_cast<unsigned>(kernel.threads()), 1, 1},
+                              .shared_bytes = static_cast<unsigned>(grid.shared_bytes),
+                              .stream = stream,
+                              .attributes = &kEarly,
+                              .attribute_count = grid.starts_early ? 1U : 0U};
+    driver().launch(&config, kernel.function(), &params, nullptr);
   }
 }
 

@@ -25,13 +25,16 @@ using namespace device;  // NOLINT(google-build-using-namespace): the kernels' v
 inline constexpr int kScorerBarrier = 1;
 inline constexpr int kSummerBarrier = 2;
 
-template <Half kTypeArg, int kHeadDimArg, int kValueDimArg, bool kAlignedKeysArg>
+template <Half kTypeArg, int kHeadDimArg, int kValueDimArg, bool kAlignedKeysArg,
+          KeyFormat kFormatArg, KeyFormat kExtraFormatArg>
 struct Shape {
   static constexpr Half kType = kTypeArg;
   static constexpr int kHeadDim = kHeadDimArg;
   static constexpr int kValueDim = kValueDimArg;
   /// Whether every row of kv is contiguous and starts on a 16-byte boundary.
   static constexpr bool kAlignedKeys = kAlignedKeysArg;
+  static constexpr KeyFormat kFormat = kFormatArg;
+  static constexpr KeyFormat kExtraFormat = kExtraFormatArg;
 };
 
 /// How many of the first `columns` columns lie in a chunk, and the slabs that they touch.
@@ -69,6 +72,7 @@ struct Block {
     return kFirst + ring<kChunk>().stage(step) * kChunkBytes;
   }
 
+  /// Without `uniform`, each wgmma would fetch its descriptor from ordinary registers.
   template <int kChunk>
   ST_DEVICE static Operand<> operand(u32 step) {
     return Operand<>(uniform(address(buffer<kChunk>(step))));

@@ -1,33 +1,32 @@
 #pragma once
 
-// How an item's results leave the block: lse from registers, out staged for the copy engine.
+// How an item's results leave the block. A whole item's lse goes from registers, and its out is
+// staged for the copy engine. A part of an item leaves its float32 sums for join.cuh.
 
-#include "device/softmax.cuh"
 #include "mla/kernels/gather.cuh"
+#include "mla/kernels/results.cuh"
 
 namespace sparsetile::mla {
 
-/// Takes the whole softmax of the item's `row`th (query, head), stores its lse if `stores`, and
-/// gives the factor that normalises it.
-ST_DEVICE float finish_row(const AttentionParams& params, const Item& item, int row,
-                           const SoftmaxRow& softmax, bool stores) {
-  const Tiling& tiling = params.tiling;
-  const int query = row / tiling.tile_heads;
-  const int head_in_group = item.head + row % tiling.tile_heads;
-  if (query >= queries_in(tiling, item) || head_in_group >= tiling.group_heads) return 0;
-
-  const int head = item.group * tiling.group_heads + head_in_group;
-  const float sink = params.sink.data == nullptr ? -infinity() : load_float(params.sink, head);
-  if (stores) {
-    float lse = softmax.lse(params.flash_mla_lse ? -infinity() : sink);
-    if (params.flash_mla_lse && softmax.sum == 0) lse = infinity();
-    *address_of<float>(params.lse, item.batch, item.query + query, head) = lse;
-    if (params.max_logits.data != nullptr) {
-      *address_of<float>(params.max_logits, item.batch, item.query + query, head) =
-          softmax.peak * kLn2;
-    }
+/// Ends the `row`th row of a boundary's finished item, given its softmax over this block's keys.
+/// One thread of the row `stores`. Gives the factor for the row's sums.
+ST_DEVICE float end_row(const AttentionParams& params, const Step& step, int row,
+                        const SoftmaxRow& softmax, bool stores) {
+  if (step.partial == kWholeItem) {
+    return finish_row(params.results, RowPlace(params.tiling, step.finished, row), softmax, stores);
   }
-  return softmax.normaliser(sink);
+  if (stores && row < params.tiling.rows()) {
+    params.partials.softmax[step.partial * params.tiling.rows() + row] = {
+        softmax.reference, softmax.peak, softmax.sum};
+  }
+  return 1;
+}
+
+/// Where a row's partial sums go; null for a row that the item lacks.
+template <class Shape>
+ST_DEVICE float* partial_sums(const AttentionParams& params, i32 slot, int row) {
+  const int rows = params.tiling.rows();
+  return row < rows ? params.partials.sums + (slot * rows + row) * Shape::kValueDim : nullptr;
 }
 
 template <class Shape, class Block, int kChunk>
@@ -69,8 +68,7 @@ ST_DEVICE void consume(Role&& role) {
     role.boundary(step, flags);
     if (!(flags & Step::kStart)) return;
     while (true) {
-      ++step;
-      flags = Block::await_step(step);
+      flags = Block::await_step(++step);
       if (!(flags & Step::kKeys)) break;
       role.tile(step, flags);
     }

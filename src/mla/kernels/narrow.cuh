@@ -64,12 +64,11 @@ class NarrowScorer {
 
     Block::handoff().acquire(step);
     const int head = thread_in_group();
-    if ((flags & Step::kFinish) && head < kHeads) {
+    if ((flags & (Step::kFinish | Step::kSuspend)) && head < kHeads) {
       SoftmaxRow row = {scratch().references[head], pooled_peak(head), 0};
       ST_UNROLL
       for (int warp = 0; warp < kGroupWarps; ++warp) row.sum += scratch().sums[warp][head];
-      Block::control().factors[head] =
-          finish_row(params_, Block::entry(step).finished, head, row, true);
+      Block::control().factors[head] = end_row(params_, Block::entry(step), head, row, true);
     }
     Block::handoff().publish(step);
     Block::queue().release(step);
@@ -189,6 +188,7 @@ class NarrowSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if (flags & Step::kSuspend) suspend(Block::entry(step).partial);
     Block::handoff().wait(step);
     if (flags & Step::kFinish) {
       rescale();
@@ -241,6 +241,20 @@ class NarrowSummer {
       }
     }
     ptx::wgmma_commit();
+  }
+
+  ST_DEVICE void suspend(i32 partial) const {
+    ST_UNROLL
+    for (int i = 0; i < kHeads / 2; ++i) {
+      float* sums = partial_sums<Shape>(params_, partial, slot_column(column_slot(i)));
+      ST_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const int column = slab * kSlabColumns + fragment_row(i / 2 % 2);
+        const bool whole_slab = (slab + 1) * kSlabColumns <= Shape::kValueDim;
+        if (sums != nullptr && (whole_slab || column < Shape::kValueDim))
+          sums[column] = out_[slab][i];
+      }
+    }
   }
 
   template <int kChunk>

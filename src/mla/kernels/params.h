@@ -1,7 +1,8 @@
 #pragma once
 
-// The parameters of the sparse MLA kernels, shared by host and device.
+// The parameters of the MLA kernels, shared by host and device.
 
+#include "device/divisor.h"
 #include "device/tensor_map.h"
 #include "device/view.h"
 
@@ -13,25 +14,56 @@ inline constexpr int kWideRows = 64;
 inline constexpr int kMaxTileQueries = 16;
 inline constexpr int kAttentionThreads = 384;
 inline constexpr int kUnionThreads = 256;
-inline constexpr int kUnionResidentBlocks = 4;
-inline constexpr int kWorkListThreads = 1024;
-inline constexpr int kWorkListSharedBytes = kWorkListThreads / 32 * 4;
+inline constexpr int kUnionResidentBlocks = 8;
+/// For the kernels that run as one block.
+inline constexpr int kScheduleThreads = 1024;
+inline constexpr int kScheduleSharedBytes = kScheduleThreads / 32 * 4;
+inline constexpr int kJoinThreads = 128;
+inline constexpr int kJoinResidentBlocks = 8;
 
-/// What decides the rows that a query sees.
+enum class KeyFormat : u8 { kPlain, kFp8V32, kFp8V4 };
+
+/// Where a source's rows lie, in bytes. Row `r` is `r * row_stride + r / page_size * page_gap` past
+/// the first of its batch and group, and its scales follow the same rule.
+struct Keys {
+  const u8* data;
+  i64 batch_stride;
+  i64 group_stride;
+  i64 row_stride;
+  i64 page_gap;
+  i64 column_stride;
+  const u8* scales;
+  i64 scale_stride;
+  i64 scale_gap;
+  device::Divisor page_size;
+};
+
+/// What decides the rows of a source that a query sees.
 struct Picks {
-  device::View<4> indices;    // [B, S, G, K]
-  device::View<2> lengths;    // [B, S]
-  device::View<1> q_offsets;  // [B]; replaces q_offset
-  i64 q_offset;
+  device::View<4> indices;      // [B, S, G, K]
+  device::View<2> lengths;      // [B, S]
+  device::View<2> block_table;  // [sequences, P]
+  device::View<1> kv_lengths;   // [sequences]; replaces the indices, in dense attention
   i64 kv_stride;
+  device::Divisor page_size;
   i32 count;  // K
-  i32 keys;   // N
+  /// What an index lies below: the rows, the slots, or the positions that the table covers.
+  i32 range;
+  i32 pages;
   bool causal;
+};
+
+/// Which sequence a query belongs to, and where it stands.
+struct Sequences {
+  device::View<1> q_starts;   // [count + 1]
+  device::View<1> q_offsets;  // [count]; replaces q_offset
+  i64 q_offset;
+  i32 count;
 };
 
 /// How a call is cut into items. An item is `tile_queries` neighbouring queries times `tile_heads`
 /// heads of one group. Items are numbered by batch, group, query tile and head block, in that
-/// order.
+/// order. The head blocks of one query tile form a unit.
 struct Tiling {
   i32 groups;
   i32 queries;
@@ -40,7 +72,14 @@ struct Tiling {
   i32 tile_heads;
   i32 query_tiles;
   i32 head_blocks;
+  i32 units;
   i32 items;
+  device::Divisor by_groups;
+  device::Divisor by_tile_heads;
+  device::Divisor by_query_tiles;
+  device::Divisor by_head_blocks;
+
+  constexpr i32 rows() const { return tile_queries * tile_heads; }
 };
 
 /// For each query tile, the ascending union of its queries' picks and who picked what.
@@ -65,24 +104,61 @@ struct Work {
   i32* list;
 };
 
+/// The schedule of a small batch. The units' costs, in tiles of keys, are laid end to end and cut
+/// into equal spans. A team, which has a block for each head block, takes one span.
+struct Spans {
+  /// 0 when blocks draw whole items instead.
+  i32 teams;
+  // Every unit's cost and a span's length, unless the device measures them.
+  device::Divisor unit_cost;
+  i32 length;
+  i32* starts;  // [units + 2]: the measured costs before each unit and in all, then the length
+  i32* owners;  // [teams]: the unit in which each span begins
+};
+
+/// One row of a softmax over some of the keys, in base 2.
+struct alignas(16) PartialSoftmax {
+  float reference;
+  float peak;
+  float sum;
+};
+
+/// The results of items that a span's end cuts. A block has two slots: for the item that it enters
+/// in the middle, and for the one that it begins and does not end.
+struct Partials {
+  float* sums;              // [slots, rows, Dv], not normalised
+  PartialSoftmax* softmax;  // [slots, rows]
+};
+inline constexpr i32 kWholeItem = -1;
+
+/// The results that have one number a row.
+struct RowResults {
+  device::View<1> sink;  // [H]
+  device::View<3> lse;   // [B, S, H]
+  device::View<3> max_logits;
+  bool flash_mla_lse;
+};
+
 struct AttentionParams {
   device::TensorMap q;    // [B, S, G, group_heads, D]
   device::TensorMap out;  // [B, S, G, group_heads, Dv]
-  device::View<4> kv;     // [B, N, G, D]
-  device::View<1> sink;   // [H]
-  device::View<3> lse;    // [B, S, H]
-  device::View<3> max_logits;
-  Picks picks;
-  /// Replaces `picks` unless its pointers are null.
-  Unions unions;
   Tiling tiling;
   Work work;
+  Spans spans;
+  /// Replaces the indices unless its pointers are null.
+  Unions unions;
+  Sequences sequences;
+  i32 sources;
   float scale;  // to base-2 logits
-  bool flash_mla_lse;
+  RowResults results;
+  Partials partials;
+  Picks picks[2];
+  Keys keys[2];
 };
 
 struct UnionParams {
   Picks picks;
+  Sequences sequences;
   Tiling tiling;
   Unions unions;
 };
@@ -94,8 +170,27 @@ struct WorkListParams {
   Work alone;   // single queries
 };
 
+struct SpanParams {
+  Picks picks;
+  Sequences sequences;
+  Tiling tiling;
+  Spans spans;
+};
+
+struct JoinParams {
+  device::View<4> out;  // [B, S, H, Dv], rows aligned to 16 bytes
+  Tiling tiling;
+  Spans spans;
+  Partials partials;
+  RowResults results;
+  i32 value_dim;
+  bool float16;
+};
+
 /// A tile of keys costs the wide kernel about 4/3 of what it costs the narrow one, so sharing pays
 /// up to a union of this size.
 constexpr i64 largest_paying_union(i64 picks) { return picks * 3 / 4; }
+
+constexpr i32 tiles_of(i32 keys) { return keys / kTileKeys + (keys % kTileKeys != 0 ? 1 : 0); }
 
 }  // namespace sparsetile::mla

@@ -28,20 +28,35 @@ struct alignas(16) Step {
   static constexpr u32 kKeys = 1;
   /// With kKeys: some query does not see some key.
   static constexpr u32 kMasked = 2;
+  /// With kKeys: the rows are of the second source.
+  static constexpr u32 kExtra = 4;
   /// The step's buffers take the results of `finished`.
-  static constexpr u32 kFinish = 4;
+  static constexpr u32 kFinish = 8;
+  /// Other blocks have the rest of `finished`, so its sums go to slot `partial`.
+  static constexpr u32 kSuspend = 16;
   /// The step's buffers bring the queries of `item`. A boundary without it is the last step.
-  static constexpr u32 kStart = 8;
+  static constexpr u32 kStart = 32;
 
   i32 rows[kTileKeys];            // of kv; negative for none
   u32 masks[kMaxTileQueries][2];  // a bit for each key that the query sees
   u32 flags;
   Item item;
   Item finished;
+  i32 partial;
+};
+
+/// An item, and the block's part of it: from `begin` to `end` of its cost.
+struct Assignment {
+  Item item;
+  i32 index;
+  i32 partial;
+  i32 begin;
+  i32 end;
 };
 
 struct Control {
   Step steps[kQueueSteps];
+  Assignment assignment;
   /// What each row's sums are multiplied by: before a tile's weights, or to finish.
   float factors[kWideRows];
   device::PipelineBarriers<kQueueSteps> queue;

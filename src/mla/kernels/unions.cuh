@@ -3,52 +3,62 @@
 // Decides for each tile of neighbouring queries whether they share one gather, and if so writes
 // the union of their picks and each query's mask over it. One block a tile.
 
-#include "device/warp.cuh"
+#include "device/ptx/grid.cuh"
 #include "mla/kernels/picks.cuh"
 
 namespace sparsetile::mla {
 
-template <class Index>
 class UnionBuilder {
  public:
-  ST_DEVICE explicit UnionBuilder(const UnionParams& params)
-      : params_(params),
-        storage_{params.picks.keys, params.tiling.tile_queries, params.unions.capacity},
-        index_(params.tiling.items - 1 - ptx::block_index()),
-        item_(decode_item(params.tiling, index_)),
-        bitmap_(reinterpret_cast<UnionWord*>(ptx::shared_memory())),
-        masks_(reinterpret_cast<u32*>(ptx::shared_memory() + storage_.masks())),
-        words_(static_cast<int>(storage_.bitmap_words())),
-        query_words_(params.unions.capacity / 32) {}
+  ST_DEVICE explicit UnionBuilder(const UnionParams& params) : params_(params) {}
 
   ST_DEVICE void run() const {
     const i32 size = build();
-    if (ptx::thread_index() == 0) params_.unions.sizes[index_] = size;
+    if (ptx::thread_index() == 0) params_.unions.sizes[index()] = size;
   }
 
  private:
+  static constexpr int kWarps = kUnionThreads / device::kWarpThreads;
+  static constexpr int kInFlight = 4;
+
+  ST_DEVICE int index() const { return params_.tiling.items - 1 - ptx::block_index(); }
+  ST_DEVICE UnionStorage storage() const {
+    return {params_.picks.range, params_.tiling.tile_queries, params_.unions.capacity};
+  }
+  ST_DEVICE int words() const { return static_cast<int>(storage().bitmap_words()); }
+  ST_DEVICE int query_words() const { return params_.unions.capacity >> 5; }
+  ST_DEVICE static UnionWord* bitmap() {
+    return reinterpret_cast<UnionWord*>(ptx::shared_memory());
+  }
+  ST_DEVICE u32* masks() const { return reinterpret_cast<u32*>(bitmap() + words()); }
+
   ST_DEVICE i32 build() const {
     const int thread = ptx::thread_index();
-    for (int word = thread; word < words_; word += kUnionThreads) bitmap_[word].bits = 0;
-    const int mask_words = static_cast<int>(storage_.mask_words());
-    for (int word = thread; word < mask_words; word += kUnionThreads) masks_[word] = 0;
+    ST_NO_UNROLL
+    for (int word = thread; word < words(); word += kUnionThreads) bitmap()[word].bits = 0;
+    const int mask_words = params_.tiling.tile_queries * query_words();
+    ST_NO_UNROLL
+    for (int word = thread; word < mask_words; word += kUnionThreads) masks()[word] = 0;
     ptx::sync_block();
 
     u32 own_picks = 0;
-    for_each_pick([&](int /*query*/, u32 row) {
-      ptx::atomic_or(&bitmap_[row / 32].bits, 1U << row % 32);
-      ++own_picks;
+    const bool one_sequence = for_picks([&](int /*query*/, const i32(&rows)[kInFlight]) {
+      ST_UNROLL
+      for (const i32 row : rows) {
+        if (row >= 0) ptx::atomic_or(&bitmap()[row >> 5].bits, 1U << (row & 31));
+        own_picks += row >= 0 ? 1 : 0;
+      }
     });
+    // A row that is poison to one sequence must not reach another, even with a weight of 0.
+    if (ptx::sync_threads_any(1, kUnionThreads, !one_sequence)) return kNotShared;
     const u32 picks = sum(own_picks).total;
     const int size = rank_words();
     if (size > largest_paying_union(picks)) return kNotShared;
 
-    for_each_pick([&](int query, u32 row) {
-      const UnionWord word = bitmap_[row / 32];
-      const u32 rank = word.before + ptx::count_bits(word.bits & ((1U << row % 32) - 1));
-      ptx::atomic_or(&masks_[query * query_words_ + rank / 32], 1U << rank % 32);
+    for_picks([&](int query, const i32(&rows)[kInFlight]) {
+      mark(masks() + query * query_words(), rows);
     });
-    const int padded = (size + kTileKeys - 1) / kTileKeys * kTileKeys;
+    const int padded = tiles_of(size) * kTileKeys;
     write_rows(size, padded);
     ptx::sync_block();
     // A mask cannot count a row twice, so a list with repeats stays alone.
@@ -56,63 +66,105 @@ class UnionBuilder {
   }
 
   ST_DEVICE device::BlockSum sum(u32 value) const {
-    using Scratch = u32[kUnionThreads / device::kWarpThreads];
+    using Scratch = u32[kWarps];
     return device::block_sum(
-        value, *reinterpret_cast<Scratch*>(ptx::shared_memory() + storage_.scratch()));
+        value, *reinterpret_cast<Scratch*>(ptx::shared_memory() + storage().scratch()));
   }
 
+  /// Each warp takes whole queries or, where those are fewer than the warps, a share of one. Tells
+  /// whether this warp's queries are of the first one's sequence.
   template <class Visit>
-  ST_DEVICE void for_each_pick(Visit visit) const {
-    constexpr int kInFlight = 8;
-    const int queries = queries_in(params_.tiling, item_);
-    for (int query = 0; query < queries; ++query) {
-      const PickList<Index> list(params_.picks, item_.batch, item_.query + query, item_.group);
-      for (int first = ptx::thread_index(); first < list.length();
-           first += kInFlight * kUnionThreads) {
+  ST_DEVICE bool for_picks(Visit visit) const {
+    constexpr int kRound = kInFlight * device::kWarpThreads;
+    const Item first = decode_item(params_.tiling, index());
+    const int sequence =
+        place_of<device::kWarpThreads>(params_.sequences, params_.tiling, first).sequence;
+    const int queries = queries_in(params_.tiling, first);
+    const int shares = queries < kWarps ? kWarps / queries : 1;
+    ST_NO_UNROLL
+    for (int task = device::warp_index(); task < queries * shares; task += kWarps) {
+      const int query = task / shares;
+      Item item = first;
+      item.query += query;
+      const Place place = place_of<device::kWarpThreads>(params_.sequences, params_.tiling, item);
+      if (place.sequence != sequence) return false;
+      const PickList list(params_.picks, item,
+                          visible_rows(params_.picks, params_.sequences, place));
+      const int begin = task % shares * kRound + device::lane_index();
+      list.prefetch(0);
+      ST_NO_UNROLL
+      for (int entry = begin; entry < list.end(); entry += shares * kRound) {
         i32 rows[kInFlight];
-        list.read(rows, first, kUnionThreads);
-        ST_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
-          if (rows[i] >= 0) visit(query, rows[i]);
-        }
+        list.read<device::kWarpThreads>(rows, entry);
+        visit(query, rows);
       }
+    }
+    return true;
+  }
+
+  ST_DEVICE static u32 rank_of(const UnionWord& word, int bit) {
+    return word.before + ptx::count_bits(word.bits & ((1U << bit) - 1));
+  }
+
+  ST_DEVICE static void mark(u32* mask, const i32 (&rows)[kInFlight]) {
+    u32 ranks[kInFlight];
+    ST_UNROLL
+    for (int i = 0; i < kInFlight; ++i)
+      ranks[i] = rank_of(bitmap()[rows[i] < 0 ? 0 : rows[i] >> 5], rows[i] & 31);
+    ST_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (rows[i] >= 0) ptx::atomic_or(&mask[ranks[i] / 32], 1U << ranks[i] % 32);
     }
   }
 
   /// Fills in each word's `before`, and gives the size of the union.
   ST_DEVICE int rank_words() const {
     // An odd run keeps the threads on different banks.
-    const int run = (words_ + kUnionThreads - 1) / kUnionThreads | 1;
+    const int run = (words() + kUnionThreads - 1) / kUnionThreads | 1;
     const int first = ptx::thread_index() * run;
-    const int end = device::clamp(first + run, 0, words_);
+    const int end = device::clamp(first + run, 0, words());
     u32 count = 0;
-    for (int word = first; word < end; ++word) count += ptx::count_bits(bitmap_[word].bits);
+    ST_NO_UNROLL
+    for (int word = first; word < end; ++word) count += ptx::count_bits(bitmap()[word].bits);
     auto [before, total] = sum(count);
+    ST_NO_UNROLL
     for (int word = first; word < end; ++word) {
-      bitmap_[word].before = before;
-      before += ptx::count_bits(bitmap_[word].bits);
+      bitmap()[word].before = before;
+      before += ptx::count_bits(bitmap()[word].bits);
     }
     ptx::sync_block();
     return static_cast<int>(total);
   }
 
   ST_DEVICE void write_rows(int size, int padded) const {
-    i32* rows = params_.unions.rows + i64{index_} * params_.unions.capacity;
-    for (int word = ptx::thread_index(); word < words_; word += kUnionThreads) {
-      auto [bits, rank] = bitmap_[word];
-      for (; bits != 0; bits &= bits - 1) rows[rank++] = word * 32 + ptx::lowest_bit(bits);
+    i32* rows = params_.unions.rows + i64{index()} * params_.unions.capacity;
+    // A warp a word writes whole sectors, which pays once a quarter of the bits are set.
+    if (size >= words() * 8) {
+      const int bit = device::lane_index();
+      for (int word = device::warp_index(); word < words(); word += kWarps) {
+        const UnionWord bits = bitmap()[word];
+        if (bits.bits >> bit & 1) rows[rank_of(bits, bit)] = word * 32 + bit;
+      }
+    } else {
+      ST_NO_UNROLL
+      for (int word = ptx::thread_index(); word < words(); word += kUnionThreads) {
+        auto [bits, rank] = bitmap()[word];
+        for (; bits != 0; bits &= bits - 1) rows[rank++] = word * 32 + ptx::lowest_bit(bits);
+      }
     }
     if (size + ptx::thread_index() < padded) rows[size + ptx::thread_index()] = -1;
   }
 
   /// Gives the number of bits that this thread wrote.
   ST_DEVICE u32 write_masks(int used_words) const {
-    u32* masks = params_.unions.masks + i64{index_} * storage_.mask_words();
+    u32* target = params_.unions.masks + index() * storage().mask_words();
     u32 count = 0;
+    ST_NO_UNROLL
     for (int query = 0; query < params_.tiling.tile_queries; ++query) {
+      ST_NO_UNROLL
       for (int word = ptx::thread_index(); word < used_words; word += kUnionThreads) {
-        const u32 bits = masks_[query * query_words_ + word];
-        masks[query * query_words_ + word] = bits;
+        const u32 bits = masks()[query * query_words() + word];
+        target[query * query_words() + word] = bits;
         count += ptx::count_bits(bits);
       }
     }
@@ -120,21 +172,11 @@ class UnionBuilder {
   }
 
   const UnionParams& params_;
-  UnionStorage storage_;
-  int index_;
-  Item item_;
-  UnionWord* bitmap_;
-  u32* masks_;
-  int words_;
-  int query_words_;
 };
 
 ST_DEVICE void build_unions(const UnionParams& params) {
-  if (params.picks.indices.type == device::Scalar::kInt64) {
-    UnionBuilder<i64>(params).run();
-  } else {
-    UnionBuilder<i32>(params).run();
-  }
+  ptx::admit_next_kernel();
+  UnionBuilder(params).run();
 }
 
 }  // namespace sparsetile::mla

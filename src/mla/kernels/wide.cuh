@@ -17,6 +17,26 @@ namespace sparsetile::mla {
 
 using WideBlock = Block<wide_storage()>;
 
+/// Stores an accumulator's columns, which begin at `first_column`, as partial sums.
+template <class Shape, int kCount>
+ST_DEVICE void suspend_columns(const AttentionParams& params, i32 slot, const float (&sums)[kCount],
+                               int first_column) {
+  struct alignas(8) Pair {
+    float low, high;
+  };
+  ST_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    float* row = partial_sums<Shape>(params, slot, fragment_row(half));
+    if (row == nullptr) continue;
+    ST_UNROLL
+    for (int j = 0; j < kCount / 4; ++j) {
+      if (first_column + 8 * j >= Shape::kValueDim) break;
+      *reinterpret_cast<Pair*>(row + fragment_column() + first_column + 8 * j) = {
+          sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+    }
+  }
+}
+
 template <class Shape>
 class WideScorer {
  public:
@@ -59,7 +79,10 @@ class WideScorer {
   ST_DEVICE void boundary(u32 step, u32 flags) {
     hand_over_weights(step);
     float factors[2] = {};
-    if (flags & Step::kFinish) finish(factors, Block::entry(step).finished);
+    if (flags & (Step::kFinish | Step::kSuspend)) end_rows(factors, Block::entry(step));
+    if (flags & Step::kSuspend) {
+      suspend_columns<Shape>(params_, Block::entry(step).partial, out_, 2 * kChunkColumns);
+    }
     Block::queue().release(step);
 
     Block::ring<0>().wait(step);
@@ -187,13 +210,13 @@ class WideScorer {
     Block::control().factors[fragment_row(1)] = factors[1];
   }
 
-  ST_DEVICE void finish(float (&factors)[2], const Item& item) {
+  ST_DEVICE void end_rows(float (&factors)[2], const Step& step) {
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {
       SoftmaxRow& row = softmax_[half];
       row.sum = sum_over_lanes<1, 4>(row.sum);
       row.peak = max_over_lanes<1, 4>(row.peak);
-      factors[half] = finish_row(params_, item, fragment_row(half), row, fragment_column() == 0);
+      factors[half] = end_row(params_, step, fragment_row(half), row, fragment_column() == 0);
     }
   }
 
@@ -227,6 +250,10 @@ class WideSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if (flags & Step::kSuspend) {
+      suspend_columns<Shape>(params_, Block::entry(step).partial, out_[0], 0);
+      suspend_columns<Shape>(params_, Block::entry(step).partial, out_[1], kChunkColumns);
+    }
     Block::handoff().wait(step);
     rescale();
     Block::handoff().release(step);
@@ -279,10 +306,10 @@ ST_DEVICE void attend_wide(const AttentionParams& params) {
   WideBlock::init();
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
-    ptx::shrink_registers<40>();
+    ptx::shrink_registers<48>();
     produce<Shape, WideBlock>(params);
   } else if (warpgroup == 1) {
-    ptx::grow_registers<240>();
+    ptx::grow_registers<232>();
     consume<WideBlock>(WideScorer<Shape>(params));
   } else {
     ptx::grow_registers<224>();

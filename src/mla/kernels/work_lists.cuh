@@ -3,18 +3,20 @@
 // Lists the query tiles that share a gather for the wide kernel, and the other tiles' queries for
 // the narrow one. One block. Both lists run last first and keep neighbours together, for L2.
 
-#include "device/warp.cuh"
+#include "device/ptx/grid.cuh"
 #include "mla/kernels/picks.cuh"
 
 namespace sparsetile::mla {
 
 ST_DEVICE void list_work(const WorkListParams& params) {
   auto& scratch =
-      *reinterpret_cast<u32(*)[kWorkListThreads / device::kWarpThreads]>(ptx::shared_memory());
+      *reinterpret_cast<u32(*)[kScheduleThreads / device::kWarpThreads]>(ptx::shared_memory());
   const Tiling& tiling = params.tiling;
+  ptx::admit_next_kernel();
+  ptx::wait_for_previous_kernel();
   u32 shared = 0;
   u32 alone = 0;
-  for (int last = tiling.items - 1; last >= 0; last -= kWorkListThreads) {
+  for (int last = tiling.items - 1; last >= 0; last -= kScheduleThreads) {
     const int index = last - ptx::thread_index();
     const Item item = decode_item(tiling, index < 0 ? 0 : index);
     const bool shares = index >= 0 && params.union_sizes[index] != kNotShared;

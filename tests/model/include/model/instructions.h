@@ -32,6 +32,7 @@ void mbarrier_wait(u32 barrier, u32 parity);
 
 void copy_async(u32 target, const void* source, bool present);
 void arrive_after_copies(u32 barrier);
+void wait_for_copies();
 void prefetch(const void* address);
 void tensor_load(u32 target, const device::TensorMap& map, const int* origin, u32 barrier);
 void tensor_store(const device::TensorMap& map, const int* origin, u32 source);

@@ -8,6 +8,7 @@ namespace sparsetile::ptx {
 using model::arrive_after_copies;
 using model::copy_async;
 using model::prefetch;
+using model::wait_for_copies;
 using model::wait_for_tensor_stores;
 
 struct BoxOrigin {

@@ -1,0 +1,31 @@
+#pragma once
+
+// Operations on the bytes and halves of one register.
+
+#include "device/ptx/thread.cuh"
+
+namespace sparsetile::ptx {
+
+/// Bytes `kFirst` and the next of `word`, each extended by its sign to 16 bits.
+template <int kFirst>
+ST_DEVICE u32 extend_bytes(u32 word) {
+  u32 pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x9180 + kFirst * 0x1111));
+  return pair;
+}
+
+/// Exact.
+ST_DEVICE u32 e4m3_pair_to_float16(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+
+/// Multiplies two pairs of bfloat16 numbers, subnormal ones too, and rounds to nearest even.
+ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+}  // namespace sparsetile::ptx
