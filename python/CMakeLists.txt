@@ -5,8 +5,8 @@ string(REPLACE "\n" ";" ffi_includes "${ffi_includes}")
 
 # Only apache-tvm-ffi's stable C interface is used, and it is not linked: importing tvm_ffi
 # provides its symbols. So the wheel runs with whichever version an engine has pinned.
-add_library(sparsetile_python MODULE
-  binding/arguments.cpp binding/operations.cpp binding/runtime.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
+add_library(sparsetile_python MODULE ${binding_sources})
 target_include_directories(sparsetile_python SYSTEM PRIVATE ${ffi_includes})
 target_link_libraries(sparsetile_python PRIVATE sparsetile_static)
 target_link_options(sparsetile_python PRIVATE LINKER:--gc-sections LINKER:--exclude-libs,ALL)

@@ -29,6 +29,12 @@ std::optional<DType> to_dtype(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
   if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
   if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
+  if (type.code == kDLFloat8_e4m3fn && type.bits == 8) return DType::kFloat8E4M3;
+  if (type.code == kDLUInt && type.bits == 8) return DType::kUInt8;
+  if (type.code == kDLInt && type.bits == 8) return DType::kInt8;
+  if (type.code == kDLInt && type.bits == 16) return DType::kInt16;
+  if (type.code == kDLFloat && type.bits == 64) return DType::kFloat64;
+  if (type.code == kDLBool && type.bits == 8) return DType::kBool;
   return std::nullopt;
 }
 
@@ -114,8 +120,8 @@ Tensor Arguments::tensor(const Argument& name) {
   const std::optional<DType> dtype = to_dtype(source.dtype);
   if (!dtype) {
     check_.fail(
-        "{} is {}, expected bfloat16, float16 or float32 for numbers and int32 or int64 "
-        "for integers",
+        "{} is {}, expected bfloat16, float16, float32 or float8_e4m3fn for numbers, int32 or "
+        "int64 for integers, and uint8 for bytes",
         to_string(name), type_name(source.dtype));
   }
   const std::optional<Device> device = to_device(source.device);

@@ -68,20 +68,15 @@ def attend(
     flash_mla: bool = False,
 ) -> tuple[Array, Array, Array | None]:
     """Gives `(out, lse, max_logits)`; the last only with `flash_mla`, whose `lse` it then is."""
-    # The usual types skip a function call each: a whole GPU call has a few microseconds.
-    if scale is not None and type(scale) is not float:
+    if scale is not None:
         scale = real("sparse_mla", "scale", scale)
-    if type(value_dim) is not int:
-        value_dim = integer("sparse_mla", "value_dim", value_dim)
-    if type(kv_stride) is not int:
-        kv_stride = integer("sparse_mla", "kv_stride", kv_stride)
-    if type(causal) is not bool:
-        causal = boolean("sparse_mla", "causal", causal)
-    if type(batch_invariant) is not bool:
-        batch_invariant = boolean("sparse_mla", "batch_invariant", batch_invariant)
+    value_dim = integer("sparse_mla", "value_dim", value_dim)
+    kv_stride = integer("sparse_mla", "kv_stride", kv_stride)
+    causal = boolean("sparse_mla", "causal", causal)
+    batch_invariant = boolean("sparse_mla", "batch_invariant", batch_invariant)
     q_offsets = None
-    if q_offset is not None and type(q_offset) is not int:
-        if is_integer(q_offset):
+    if q_offset is not None:
+        if type(q_offset) is int or is_integer(q_offset):
             q_offset = integer("sparse_mla", "q_offset", q_offset)
         else:
             q_offset, q_offsets = None, q_offset

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array | None, ...]
-Scalars: TypeAlias = tuple[bool | int | float | None, ...]
+Scalars: TypeAlias = tuple[bool | int | float | str | None, ...]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Operation:
     name: str
     input_name: Callable[[int], str]
     result_names: tuple[str, ...]
+    # The results are caches that it changes in part, so no copy may stand in for one.
+    in_place: bool = False
 
     def array_names(self, inputs: Arrays) -> list[str]:
         return [*map(self.input_name, range(len(inputs))), *self.result_names]

@@ -1,10 +1,15 @@
-"""Turns scalar arguments, NumPy's among them, into Python's own types."""
+"""Turns scalar arguments, NumPy's among them, into Python's own types.
+
+Each function lets the usual type through first: a whole GPU call has a few microseconds.
+"""
 
 import sys
 from numbers import Integral, Real
 from typing import Any
 
-from sparsetile._errors import wrong_type
+from sparsetile._errors import InvalidArgument, wrong_type
+
+_INTEGER_LIMIT = 2**63
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -23,15 +28,23 @@ def is_integer(value: object) -> bool:
 
 
 def integer(operation: str, name: str, value: Any) -> int:
-    value = _unwrapped(value)
-    if isinstance(value, bool) or not is_integer(value):
-        raise wrong_type(operation, name, value, "an integer")
-    # int() would tie an exported graph to the present value of a symbolic size.
-    number: int = int(value) if isinstance(value, Integral) else value
-    return number
+    if type(value) is not int:
+        value = _unwrapped(value)
+        if isinstance(value, bool) or not is_integer(value):
+            raise wrong_type(operation, name, value, "an integer")
+        if not isinstance(value, Integral):
+            # int() would tie an exported graph to the present value of a symbolic size.
+            symbolic: int = value
+            return symbolic
+        value = int(value)
+    if -_INTEGER_LIMIT <= value < _INTEGER_LIMIT:
+        return value
+    raise InvalidArgument(f"{operation}: {name} is not an integer of at most 64 bits")
 
 
 def real(operation: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     value = _unwrapped(value)
     is_number = isinstance(value, Real) or _is_instance(value, "ml_dtypes", "bfloat16")
     if isinstance(value, bool) or not is_number:
@@ -43,6 +56,8 @@ def real(operation: str, name: str, value: Any) -> float:
 
 
 def boolean(operation: str, name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not (is_integer(value) or _is_instance(value, "numpy", "bool_")):
         raise wrong_type(operation, name, value, "a bool")
     return bool(value)

@@ -93,6 +93,23 @@ def test_invalid_parts(parts, message):
         st.merge_states(parts)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("name", ["q", "kv", "out"])
+def test_nested_tensors_are_refused(name, layout):
+    nested = torch.nested.nested_tensor(list(CASE["q"]), layout=layout)
+    with pytest.raises(st.InvalidArgument, match=f"^sparse_mla: {name} is a nested tensor"):
+        st.sparse_mla(**CASE | {name: nested})
+
+
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@pytest.mark.parametrize("number", [2**63, -(2**63) - 1, np.uint64(2**63)])
+@pytest.mark.parametrize("name", ["q_offset", "value_dim", "kv_stride"])
+def test_integers_over_64_bits_are_refused(name, number, place):
+    with pytest.raises(st.InvalidArgument, match=f"{name} is not an integer of at most 64 bits"):
+        st.sparse_mla(**converted(CASE, lambda array: array.to(place)), **{name: number})
+
+
 def test_a_limit_is_unsupported():
     with pytest.raises(st.Unsupported, match="257 heads"):
         st.sparse_mla(**make_case(heads=257))

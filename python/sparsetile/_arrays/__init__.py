@@ -6,13 +6,15 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from sparsetile._errors import Unsupported, wrong_type
+from sparsetile._errors import InvalidArgument, Unsupported, wrong_type
 from sparsetile._operation import Array, Operation
 
 if TYPE_CHECKING:
     from sparsetile._arrays.kind import Kind
 
 _ARRAY_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
+
+NESTED = "is a nested tensor, expected an ordinary one"
 
 _kinds: dict[type, Kind] = {}
 
@@ -36,12 +38,20 @@ def kind_of(operation: str, name: str, array: Array) -> Kind:
     return kind
 
 
+def input_kind(operation: Operation, position: int, array: Array) -> Kind:
+    """The adapter that gives an input's shape, also while PyTorch traces."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        if array.is_nested:
+            raise InvalidArgument(f"{operation.name}: {operation.input_name(position)} {NESTED}")
+        if torch.compiler.is_dynamo_compiling():
+            # torch.compile carries out an import rather than tracing it, so this registers the ops.
+            from sparsetile._arrays.torch_ops import KIND
+
+            return KIND
+    return _kinds.get(type(array)) or kind_of(operation.name, operation.input_name(position), array)
+
+
 def first_kind(operation: Operation, first: Array) -> Kind:
     """The adapter that makes a call's results and runs it."""
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling() and isinstance(first, torch.Tensor):
-        # torch.compile carries out an import rather than tracing it, so this registers the ops.
-        from sparsetile._arrays.torch_ops import KIND
-
-        return KIND
-    return _kinds.get(type(first)) or kind_of(operation.name, operation.input_name(0), first)
+    return input_kind(operation, 0, first)

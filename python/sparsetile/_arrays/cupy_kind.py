@@ -4,7 +4,7 @@ from typing import Any
 
 import cupy
 
-from sparsetile._arrays.kind import CUDA, Kind, Shape, TypeName
+from sparsetile._arrays.kind import CUDA, Kind, Shape, TypeName, numpy_type
 from sparsetile._arrays.strided import export_strided
 from sparsetile._operation import Array
 
@@ -12,7 +12,7 @@ from sparsetile._operation import Array
 class CupyKind(Kind):
     def empty(self, like: Array, shape: Shape, dtype: TypeName | None = None) -> Array:
         with cupy.cuda.Device(self.card(like)):
-            return cupy.empty(shape, dtype or like.dtype)
+            return cupy.empty(shape, numpy_type(dtype) if dtype else like.dtype)
 
     def export(self, array: Array, written: bool, stream: int) -> Any:
         return export_strided(array, array.data.ptr, CUDA, self.card(array))

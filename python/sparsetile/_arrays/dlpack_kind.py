@@ -38,8 +38,9 @@ class DLPackKind(Kind):
         """By the array API if `like` has it, or else imported by its library from a stand-in."""
         if hasattr(like, "__array_namespace__"):
             api = like.__array_namespace__()
-            element = getattr(api, dtype) if dtype else like.dtype
-            return api.empty(shape, dtype=element, device=like.device)
+            element = getattr(api, dtype, None) if dtype else like.dtype
+            if element is not None:
+                return api.empty(shape, dtype=element, device=like.device)
         stand_in = self._stand_in(like, shape, dtype)
         package = sys.modules.get(type(like).__module__.partition(".")[0])
         from_dlpack = getattr(package, "from_dlpack", None)
@@ -70,13 +71,13 @@ class DLPackKind(Kind):
     def _stand_in(self, like: Array, shape: Shape, dtype: TypeName | None) -> Array:
         like_type = self._describe(like)[1]
         card = self.card(like)
-        if card is None and like_type in np.sctypeDict and like_type != "bfloat16":
+        if card is None and like_type in np.sctypeDict and "bfloat16" not in (like_type, dtype):
             return np.empty(shape, dtype or like_type)
         torch = sys.modules.get("torch")  # tvm_ffi has imported it, if it is installed.
         if torch is None or not hasattr(torch, like_type):
             raise Unsupported(
-                f"sparsetile: results like a {like_type} {type(like).__name__} need PyTorch or "
-                "the array API to allocate them"
+                f"sparsetile: {dtype or like_type} results for a {like_type} {type(like).__name__} "
+                "need PyTorch or the array API to allocate them"
             )
         device = "cpu" if card is None else f"cuda:{card}"
         return torch.empty(shape, dtype=getattr(torch, dtype or like_type), device=device)

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal, TypeAlias
 
 from sparsetile._arrays import kind_of
-from sparsetile._errors import InvalidArgument
+from sparsetile._errors import InvalidArgument, Unsupported
 from sparsetile._native import library
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 
 Shape: TypeAlias = tuple[int, ...]
-TypeName: TypeAlias = Literal["float32", "uint8"]
+TypeName: TypeAlias = Literal["bfloat16", "float32", "int32", "uint8"]
 
 # DLPack's numbers for devices.
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+
+_NEEDS_COPY = "cannot be written in place, expected aligned numbers in the machine's own format"
 
 
 class Kind(ABC):
@@ -54,7 +56,7 @@ class Kind(ABC):
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         """Runs on the device and stream of `inputs[0]`, which is of this kind."""
-        call = _Call(operation.name, self, inputs[0])
+        call = _Call(operation, self, inputs[0])
         named = zip(operation.array_names(inputs), inputs + results, strict=True)
         tensors = [
             None if array is None else call.lend(name, array, written=position >= len(inputs))
@@ -70,8 +72,9 @@ class Kind(ABC):
 class _Call:
     """Keeps a call's arrays alive, and orders it with the streams of their libraries."""
 
-    def __init__(self, operation: str, kind: Kind, first: Array) -> None:
-        self._operation = operation
+    def __init__(self, operation: Operation, kind: Kind, first: Array) -> None:
+        self._operation = operation.name
+        self._in_place = operation.in_place
         self._kind = kind
         self._card = kind.card(first)
         self._loans: list[tuple[Kind, Array, Array, bool]] = []
@@ -88,6 +91,8 @@ class _Call:
                 kind.hold_back(self.stream, self._card)
         try:
             staged = kind.stage(array, written)
+            if written and self._in_place and staged is not array:
+                raise BufferError(_NEEDS_COPY)
             tensor = kind.export(staged, written, self.stream)
         except BufferError as error:
             raise InvalidArgument(f"{self._operation}: {name} {error}") from None
@@ -106,6 +111,17 @@ class _Call:
         for kind, array, staged, written in self._loans:
             if written:
                 kind.commit(array, staged)
+
+
+def numpy_type(name: TypeName) -> Any:
+    """The type as NumPy and CuPy take it."""
+    if name != "bfloat16":
+        return name
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        raise Unsupported("sparsetile: a bfloat16 result needs `pip install ml_dtypes`") from None
+    return bfloat16
 
 
 def unreadable(error: Exception) -> BufferError:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsetile._arrays.kind import CPU, Kind, Shape, TypeName, read_only
+from sparsetile._arrays.kind import CPU, Kind, Shape, TypeName, numpy_type, read_only
 from sparsetile._arrays.strided import export_strided
 from sparsetile._operation import Array
 
@@ -26,7 +26,7 @@ def _copy(target: Array, source: Array) -> None:
 
 class NumpyKind(Kind):
     def empty(self, like: Array, shape: Shape, dtype: TypeName | None = None) -> Array:
-        return np.empty(shape, dtype or _native_type(like))
+        return np.empty(shape, numpy_type(dtype) if dtype else _native_type(like))
 
     def stage(self, array: Array, written: bool) -> Array:
         if written and not array.flags.writeable:

@@ -1,11 +1,12 @@
 """PyTorch's tensors in eager calls, which bypass torch.library: it costs more than all the rest."""
 
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import tvm_ffi
 
+from sparsetile._arrays import NESTED
 from sparsetile._arrays.kind import Kind, Shape, TypeName, unreadable
 from sparsetile._native import library
 from sparsetile._operation import Array, Arrays, Operation, Scalars
@@ -15,7 +16,7 @@ NO_GRADIENTS = (
     "detach()"
 )
 
-_TYPES = {"float32": torch.float32, "uint8": torch.uint8}
+_TYPES = {name: getattr(torch, name) for name in get_args(TypeName)}
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _mark_modified = torch.autograd.graph.increment_version
 
@@ -27,9 +28,9 @@ def _function(name: str) -> Any:
 
 def _holds_no_data(array: Array) -> bool:
     """Meta tensors, and subclasses that define their own operators, as fake tensors do."""
-    return isinstance(array, torch.Tensor) and (
-        array.is_meta or type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
+    if not isinstance(array, torch.Tensor) or array.is_nested:
+        return False
+    return array.is_meta or type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 class TorchKind(Kind):
@@ -43,6 +44,8 @@ class TorchKind(Kind):
     def stage(self, array: Array, written: bool) -> Array:
         if array.requires_grad and torch.is_grad_enabled():
             raise BufferError(NO_GRADIENTS)
+        if array.is_nested:
+            raise BufferError(NESTED)
         return array.resolve_neg()
 
     def export(self, array: Array, written: bool, stream: int) -> Any:
@@ -71,7 +74,7 @@ class TorchKind(Kind):
         waiting.wait_stream(torch.cuda.current_stream(card))
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
-        out = results[0]  # The only result that a caller can give.
+        out = results[0] if results else None  # The only result that a caller can give.
         for array in (*inputs, out):
             if array is not None and (
                 type(array) not in _ORDINARY
@@ -86,7 +89,8 @@ class TorchKind(Kind):
             except (BufferError, RuntimeError):
                 done = False  # A tensor was not exported. The long way says which.
             if done:
-                _mark_modified(out)
+                if out is not None:
+                    _mark_modified(out)
                 return
 
         if any(map(_holds_no_data, inputs + results)):
