@@ -31,6 +31,10 @@ list(FILTER sources EXCLUDE REGEX ${cuda_pattern})
 add_library(sparsetile_host_objects OBJECT ${sources})
 target_link_libraries(sparsetile_host_objects PUBLIC sparsetile_internal)
 
+# Lets the compiler vectorise the loops that run mask and score functions.
+set_property(SOURCE mask/catalogue.cpp mask/evaluator.cpp PROPERTY COMPILE_OPTIONS
+  -fno-trapping-math -fno-math-errno -ffp-contract=off -fno-strict-aliasing)
+
 add_library(sparsetile_cuda_objects OBJECT ${cuda_sources} ${embedded})
 target_link_libraries(sparsetile_cuda_objects PUBLIC sparsetile_internal)
 set_property(SOURCE runtime.cpp PROPERTY COMPILE_DEFINITIONS SPARSETILE_VERSION="${PROJECT_VERSION}")

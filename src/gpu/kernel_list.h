@@ -13,6 +13,9 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
+namespace mask {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
 namespace merge {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

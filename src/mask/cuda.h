@@ -18,6 +18,12 @@ namespace sparsetile::mask {
 ///   };
 std::string cuda_source(const MaskFunction* mask, const ScoreFunction* score);
 
+/// As `cuda_source`, for the function that kernels/build.cuh sorts blocks by.
+std::string classifier_source(const MaskFunction& mask);
+
+/// Fills in the program's CUDA statements.
+void print_as_cuda(Program& program);
+
 /// The values for this call. The function's tables are not empty.
 Captures captures(const Function* function);
 

@@ -53,16 +53,17 @@ class Evaluator {
 
   void run(const std::vector<int>& nodes, int lanes);
   void enter_head(std::int64_t b, std::int64_t h);
-  void run_axis(int axis, std::int64_t first, int lanes);
+  const Stage& run_axis(Variable axis, std::int64_t first, int lanes);
   template <class Visit>
-  void for_each_line(const Rectangle& pairs, int lane_axis, const Visit& visit);
+  void for_each_line(const Rectangle& pairs, Variable along, const Visit& visit);
   Kind scan(const Rectangle& pairs);
-  void measure(int axis, std::int64_t first, int lanes, Bounds* bounds);
+  Bounds measure(int node, int lanes) const;
+  void measure_columns(const Rectangle& pairs, std::int64_t side);
+  Integers bound_pairs();
 
   const Program& program_;
   std::vector<Register> registers_;  // one for each node
-  Register saved_;
-  std::vector<Register> lines_;  // the edge of the axis that is not along the vectors
+  std::vector<Register> lines_;      // the edge of the axis that is not along the vectors
   std::int64_t b_ = -1;
   std::int64_t h_ = -1;
 

@@ -30,6 +30,9 @@ struct Bounds {
   Reals reals{};
 };
 
+inline Bounds to_bounds(Integers range) { return {.integers = range}; }
+inline Bounds to_bounds(Reals range) { return {.reals = range}; }
+
 /// An operation of kernels/operations.h, at the types of its operands.
 struct Operation {
   std::string_view name;
@@ -72,6 +75,7 @@ struct Stage {
 struct Program {
   /// The text that it was made from.
   std::string steps;
+  /// The first are the Variables.
   std::vector<Node> nodes;
   int result = 0;
   /// The function's numbers. Each table, in order, leaves room before them for its address and for
@@ -89,6 +93,9 @@ struct Program {
 
   bool reads(Variable variable) const { return nodes[result].reads(variable); }
 };
+
+/// For each node, whether it is `root` or something that `root` is computed from.
+std::vector<bool> needed_for(const Program& program, int root);
 
 /// Only the types and ranks of `tables` count. Throws InvalidArgument for steps that make no sense.
 std::shared_ptr<const Program> program_for(bool is_score, std::string_view steps,

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "mask/kernels/batch.h"
 #include "sparsetile/tensor.h"
 
 namespace sparsetile::mask {
@@ -37,5 +38,7 @@ struct Sequence {
 /// sequences follow each other without gaps; rows before the first and after the last are padding.
 /// A sequence's keys are clamped on their own, and offsets to kMaxLength either way.
 std::vector<Sequence> sequences(const Batch& batch);
+
+DeviceBatch device_batch(const Batch& batch);
 
 }  // namespace sparsetile::mask
