@@ -62,6 +62,7 @@ struct AsyncCopy {
   u8* target = nullptr;
   /// Null for zeros.
   const void* source = nullptr;
+  int bytes = 0;
 };
 
 struct Thread {

@@ -13,9 +13,9 @@ namespace {
 
 void land(const AsyncCopy& copy) {
   if (copy.source == nullptr) {
-    std::memset(copy.target, 0, kChunkBytes);
+    std::memset(copy.target, 0, copy.bytes);
   } else {
-    std::memcpy(copy.target, copy.source, kChunkBytes);
+    std::memcpy(copy.target, copy.source, copy.bytes);
   }
 }
 
@@ -78,24 +78,32 @@ std::vector<BoxChunk> chunks_of_box(const char* instruction, const device::Tenso
   return chunks;
 }
 
-}  // namespace
-
-void copy_async(u32 target, const void* source, bool present) {
+void start_copy(u32 target, const void* source, bool present, int bytes) {
   Block& block = running_block();
   if (present) {
-    if (reinterpret_cast<std::uintptr_t>(source) % kChunkBytes != 0) {
-      fault("copy_async: source {} is not aligned to 16 bytes", source);
+    if (reinterpret_cast<std::uintptr_t>(source) % bytes != 0) {
+      fault("copy_async: source {} is not aligned to {} bytes", source, bytes);
     }
-    check_global("copy_async", source, kChunkBytes);
+    check_global("copy_async", source, bytes);
   }
-  const AsyncCopy copy{block.shared("copy_async", target, kChunkBytes, kChunkBytes),
-                       present ? source : nullptr};
+  const AsyncCopy copy{block.shared("copy_async", target, bytes, bytes), present ? source : nullptr,
+                       bytes};
   if (block.scheduler.copy_completes_now()) {
     land(copy);
   } else {
-    poison(copy.target, kChunkBytes);
+    poison(copy.target, bytes);
     block.thread().copies.push_back(copy);
   }
+}
+
+}  // namespace
+
+void copy_async(u32 target, const void* source, bool present) {
+  start_copy(target, source, present, kChunkBytes);
+}
+
+void copy_word_async(u32 target, const void* source, bool present) {
+  start_copy(target, source, present, sizeof(u32));
 }
 
 void arrive_after_copies(u32 barrier) {

@@ -41,7 +41,7 @@ TEST_F(PtxMatrixMoves, Load) { check(kLoad, 4); }
 TEST_F(PtxMatrixMoves, Store) { check(kStore, 4); }
 TEST_F(PtxMatrixMoves, TransposedStore) { check(kTransposedStore, 2); }
 
-/// Products of a [64, 64] and a [64, 192] matrix of small integers, which float32 sums exactly.
+/// Products of a [64, 64] and a [64, 256] matrix of small integers, which float32 sums exactly.
 class PtxWgmma : public OnDevice {
  protected:
   int a(int m, int k) const { return static_cast<int>(random_[m * 64 + k] % 31) - 15; }
@@ -49,7 +49,7 @@ class PtxWgmma : public OnDevice {
 
   Words slabs(DType type, Source a_source, Source b_source) const {
     Words words(kProductBytes / 4);
-    for (int outer = 0; outer < 256; ++outer) {
+    for (int outer = 0; outer < 320; ++outer) {
       const bool mn_major = (outer < 64 ? a_source : b_source) == kMNMajor;
       for (int k = 0; k < 64; ++k) {
         const auto value = static_cast<float>(outer < 64 ? a(outer, k) : b(k, outer - 64));
@@ -93,14 +93,14 @@ class PtxWgmma : public OnDevice {
   }
 
  private:
-  Words random_ = random_words(256 * 64);
+  Words random_ = random_words(320 * 64);
 };
 
-TEST_F(PtxWgmma, KMajorByKMajor) { check(kKMajor, kKMajor, {8, 16, 24, 32, 64}); }
+TEST_F(PtxWgmma, KMajorByKMajor) { check(kKMajor, kKMajor, {8, 16, 24, 32, 64, 128}); }
 TEST_F(PtxWgmma, MNMajorByKMajor) { check(kMNMajor, kKMajor, {8, 16, 24, 32, 64}); }
 TEST_F(PtxWgmma, KMajorByMNMajor) { check(kKMajor, kMNMajor, {64, 128, 192}); }
-TEST_F(PtxWgmma, RegistersByMNMajor) { check(kRegisters, kMNMajor, {64, 128, 192}); }
-TEST_F(PtxWgmma, RegistersByKMajor) { check(kRegisters, kKMajor, {64}); }
+TEST_F(PtxWgmma, RegistersByMNMajor) { check(kRegisters, kMNMajor, {64, 128, 192, 256}); }
+TEST_F(PtxWgmma, RegistersByKMajor) { check(kRegisters, kKMajor, {64, 128}); }
 
 TEST_F(PtxWgmma, E4m3) {
   // Numbers from -4 to 4 keep every sum within the bits that the card holds.

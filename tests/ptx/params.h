@@ -15,8 +15,8 @@ struct Params {
 
 /// Rows of 64 16-bit numbers under the 128-byte swizzle.
 inline constexpr int kSlabBytes = 64 * 128;
-/// A's slab, and up to three of B.
-inline constexpr int kProductBytes = 4 * kSlabBytes;
+/// A's slab, and up to four of B.
+inline constexpr int kProductBytes = 5 * kSlabBytes;
 
 /// Where a wgmma takes an operand from, and which of its dimensions is contiguous there.
 enum Source : u8 { kKMajor, kMNMajor, kRegisters };

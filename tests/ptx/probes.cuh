@@ -4,6 +4,7 @@
 // layouts; the kernels only move raw registers and raw shared memory.
 
 #include "device/ptx/copy.cuh"
+#include "device/ptx/copy_word.cuh"
 #include "device/ptx/fp8.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/matrix.cuh"
@@ -123,7 +124,7 @@ ST_DEVICE void matrices(const Params& params) {
 }
 
 /// One warp copies arg[0] rounds of 128 words through one buffer, and another takes them out.
-/// Every third 16 bytes are absent.
+/// Every third 16 bytes are absent. With arg[1], each word is a copy of its own.
 ST_DEVICE void handover(const Params& params) {
   const int lane = ptx::thread_index() % 32;
   const u32 full = shared_at(512);
@@ -139,7 +140,14 @@ ST_DEVICE void handover(const Params& params) {
       const bool present = (round * 32 + lane) % 3 != 0;
       ptx::prefetch(source);
       ptx::mbarrier_wait(empty, (round + 1) % 2);
-      ptx::copy_async(shared_at(lane * 16), present ? source : nullptr, present);
+      if (params.arg[1] == 0) {
+        ptx::copy_async(shared_at(lane * 16), present ? source : nullptr, present);
+      } else {
+        for (int i = 0; i < 4; ++i) {
+          ptx::copy_word_async(shared_at(lane * 16 + i * 4), present ? source + i : nullptr,
+                               present);
+        }
+      }
       ptx::arrive_after_copies(full);
     } else {
       ptx::mbarrier_wait(full, round % 2);
@@ -233,15 +241,15 @@ ST_DEVICE void products_if_asked(const Params& params) {
   (product_if_asked<kType, kA, kB, kColumns>(params), ...);
 }
 
-/// One warpgroup, and four slabs in: A, then B. arg[0..2] are their sources and N.
+/// One warpgroup, and five slabs in: A, then B. arg[0..2] are their sources and N.
 template <Half kType>
 ST_DEVICE void product(const Params& params) {
   copy_words(shared_words(), params.in, kProductBytes / 4, 128);
-  products_if_asked<kType, kKMajor, kKMajor, 8, 16, 24, 32, 64>(params);
+  products_if_asked<kType, kKMajor, kKMajor, 8, 16, 24, 32, 64, 128>(params);
   products_if_asked<kType, kMNMajor, kKMajor, 8, 16, 24, 32, 64>(params);
   products_if_asked<kType, kKMajor, kMNMajor, 64, 128, 192>(params);
-  products_if_asked<kType, kRegisters, kMNMajor, 64, 128, 192>(params);
-  products_if_asked<kType, kRegisters, kKMajor, 64>(params);
+  products_if_asked<kType, kRegisters, kMNMajor, 64, 128, 192, 256>(params);
+  products_if_asked<kType, kRegisters, kKMajor, 64, 128>(params);
 }
 
 /// As `product`, with two K-major products of 64 columns in flight; the older is read first.

@@ -38,6 +38,8 @@ ST_DEVICE void pin(float (&registers)[kCount]) {
 #define ST_NAMES64 ST_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define ST_NAMES80 ST_NAMES64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define ST_NAMES96 ST_NAMES80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define ST_NAMES112 ST_NAMES96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define ST_NAMES128 ST_NAMES112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define ST_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define ST_D8(i) ST_D4(i), ST_D4((i) + 4)
 #define ST_D12(i) ST_D8(i), ST_D4((i) + 8)
@@ -45,6 +47,7 @@ ST_DEVICE void pin(float (&registers)[kCount]) {
 #define ST_D32(i) ST_D16(i), ST_D16((i) + 16)
 #define ST_D64(i) ST_D32(i), ST_D32((i) + 32)
 #define ST_D96(i) ST_D64(i), ST_D32((i) + 64)
+#define ST_D128(i) ST_D64(i), ST_D64((i) + 64)
 
 #define ST_WGMMA_OF(type, n, count, flag, operands, ...)                                     \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" \
@@ -72,14 +75,15 @@ ST_DEVICE void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
 }
 
 /// As above, with `a` in registers, laid out as load_matrices gives a warp's 16 x 16 rows.
-/// N is 64, 128 or 192.
+/// N is 64, 128, 192 or 256.
 template <device::Half kType, Major kMajorB, int kCount>
 ST_DEVICE void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
-  static_assert(kCount <= 96 && kCount % 32 == 0);
+  static_assert(kCount <= 128 && kCount % 32 == 0);
 #define ST_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(static_cast<int>(kMajorB))
   ST_WGMMA(64, 32, "%32", "{%33,%34,%35,%36}, %37, p, 1, 1, %38", ST_INPUTS);
   ST_WGMMA(128, 64, "%64", "{%65,%66,%67,%68}, %69, p, 1, 1, %70", ST_INPUTS);
   ST_WGMMA(192, 96, "%96", "{%97,%98,%99,%100}, %101, p, 1, 1, %102", ST_INPUTS);
+  ST_WGMMA(256, 128, "%128", "{%129,%130,%131,%132}, %133, p, 1, 1, %134", ST_INPUTS);
 #undef ST_INPUTS
 }
 // clang-format on

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "device/ptx/thread.cuh"
+
+namespace sparsetile::ptx {
+
+using model::copy_word_async;
+
+}  // namespace sparsetile::ptx
