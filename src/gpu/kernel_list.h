@@ -10,6 +10,9 @@ namespace sparsetile {
 namespace mla {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
+namespace attn {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

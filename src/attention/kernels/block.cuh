@@ -1,0 +1,107 @@
+#pragma once
+
+// The attention kernel's roles, buffers and barriers.
+//
+//   warp 0       planner    draws items and turns their rows of the mask into steps
+//   warps 1-3    loaders    one each for queries, keys and values
+//   warps 4-11   consumers  two warpgroups of 64 queries: scores, softmax, sums, results
+//
+// All roles walk the same sequence of steps, which runs on from one item to the next:
+//
+//   queue     planner  -> all others   the Step
+//   queries   loader   -> consumers    once an item
+//   keys      loader   -> consumers    once a step
+//   values    loader   -> consumers    once a step
+//   turns     consumer -> consumer     the right to queue a step's products
+
+#include "attention/kernels/tiles.h"
+#include "device/pipeline.cuh"
+#include "device/slab.cuh"
+#include "device/view.cuh"
+
+namespace sparsetile::attn {
+
+using namespace device;  // NOLINT(google-build-using-namespace): the kernels' vocabulary
+
+struct NoFunctions {
+  static constexpr bool kHasMask = false;
+  static constexpr bool kHasScore = false;
+};
+
+/// One variant with its shared memory. It has no state, so it costs no registers.
+template <Half kTypeArg, Tiles kTilesArg, Scaling kScalingArg, class FunctionsArg>
+struct Block {
+  static constexpr Half kType = kTypeArg;
+  static constexpr Scaling kScaling = kScalingArg;
+  using Functions = FunctionsArg;
+
+  static constexpr int kDepth = kTilesArg.depth;
+  static constexpr int kWidth = kTilesArg.width;
+  static constexpr int kKeys = kTilesArg.keys;
+  static constexpr int kDepthSlabs = kTilesArg.depth_slabs();
+  static constexpr int kWidthSlabs = kTilesArg.width_slabs();
+  static constexpr bool kQueriesInRegisters = kTilesArg.queries_in_registers;
+
+  ST_DEVICE static u8* at(u32 offset) { return ptx::shared_memory() + offset; }
+  ST_DEVICE static u32 address(u32 offset) { return ptx::shared_address(at(0)) + offset; }
+
+  // Offsets of buffers.
+  static constexpr u32 kQueries = 0;
+  static constexpr u32 kStaging = kTilesArg.staging_at();
+
+  ST_DEVICE static u32 key_buffer(u32 step) {
+    constexpr u32 kFirst = kTilesArg.keys_at();
+    constexpr u32 kBytes = kTilesArg.key_bytes();
+    return kFirst + keys().stage(step) * kBytes;
+  }
+
+  ST_DEVICE static u32 value_buffer(u32 step) {
+    constexpr u32 kFirst = kTilesArg.values_at();
+    constexpr u32 kBytes = kTilesArg.value_bytes();
+    return kFirst + values().stage(step) * kBytes;
+  }
+
+  ST_DEVICE static Control& control() {
+    constexpr u32 kControl = kTilesArg.control_at();
+    return *reinterpret_cast<Control*>(at(kControl));
+  }
+
+  ST_DEVICE static auto queue() { return Pipeline<kQueueSteps>(control().queue); }
+  ST_DEVICE static auto queries() { return Pipeline<1>(control().queries); }
+  ST_DEVICE static auto keys() { return Pipeline<kTilesArg.key_stages>(control().keys); }
+  ST_DEVICE static auto values() { return Pipeline<kTilesArg.value_stages>(control().values); }
+  ST_DEVICE static u32 turn(int consumer) {
+    return ptx::shared_address(control().turns) + consumer * sizeof(u64);
+  }
+
+  ST_DEVICE static Step& entry(u32 step) { return control().steps[queue().stage(step)]; }
+
+  /// Waits for a step, and gives its flags.
+  ST_DEVICE static u32 await_step(u32 step) {
+    queue().wait(step);
+    return uniform(entry(step).flags);
+  }
+
+  ST_DEVICE static void init(int query_arrivals, int key_arrivals) {
+    constexpr int kLoaders = 3;
+    if (ptx::thread_index() == 0) {
+      queue().init(1, kLoaders + kConsumerWarps);
+      queries().init(query_arrivals, kConsumerWarps);
+      keys().init(key_arrivals, kConsumerWarps);
+      values().init(key_arrivals, kConsumerWarps);
+      ptx::mbarrier_init(turn(0), kGroupWarps);
+      ptx::mbarrier_init(turn(1), kGroupWarps);
+      ptx::fence_async_proxy();
+    }
+    ptx::sync_block();
+  }
+};
+
+/// A consumer's warp, from 0.
+ST_DEVICE int consumer_warp() { return ptx::thread_index() / kWarpThreads - kGroupWarps; }
+/// The row of the tile that a consumer's thread holds in one half of its fragments.
+ST_DEVICE int tile_row(int half) {
+  return consumer_warp() * kWarpRows + half * 8 + lane_index() / 4;
+}
+
+}  // namespace sparsetile::attn

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "attention/kernels/tiles.h"
+#include "attention/problem.h"
+#include "gpu/launch.h"
+
+namespace sparsetile::attn {
+
+/// All that decides which kernel a call compiles, but for its functions.
+struct Variant {
+  DType dtype = DType::kBFloat16;
+  int head_dim = 0;
+  int value_dim = 0;
+  /// Whether the copy engine loads q, and k and v. It loads q only if it loads all three.
+  bool aligned_queries = true;
+  bool aligned_keys = true;
+  Scaling scaling = Scaling::kPositive;
+
+  friend auto operator<=>(const Variant&, const Variant&) = default;
+};
+
+/// Members that end in `_at` are workspace offsets. The counters come first.
+struct Plan {
+  Variant variant;
+  Tiles tiles{};
+  /// As in Work.
+  int heads = 1;
+  int parts = 1;
+  gpu::Grid schedule;
+  gpu::Grid attend;
+  std::size_t tiles_at = 0;
+  std::size_t runs_at = 0;
+  std::size_t workspace_bytes = 0;
+};
+
+/// The one tile planner, for any sizes from 1 to kMaxHeadDim. An item takes `width` columns of the
+/// values, so wider values are cut into parts, each of which works the scores out again.
+Tiles plan_tiles(int head_dim, int value_dim);
+
+/// Throws Unsupported for a call past the GPU's limits.
+Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
+
+/// `[B, L, H, columns]` as TensorLoader's map sees it, for boxes of `rows` rows.
+Tensor sliding_rows(const Tensor& tensor, int rows);
+
+/// Queues the kernel that lists the call's work in the workspace. Needs a DeviceScope.
+Work queue_schedule(const Problem& problem, const Plan& plan, const Context& context);
+
+const gpu::KernelSpec& schedule_kernel();
+
+/// Built once for each variant. `functions` is the text of `mask::cuda_source`, or empty.
+const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& functions = {});
+
+}  // namespace sparsetile::attn

@@ -1,0 +1,62 @@
+#include <fmt/format.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "attention/plan.h"
+#include "gpu/kernel_list.h"
+
+namespace sparsetile::attn {
+namespace {
+
+gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& functions) {
+  constexpr std::array kScalings{"kPositive", "kAnySign", "kSoftcap"};
+  const auto loader = [](bool aligned) { return aligned ? "TensorLoader" : "NarrowLoader"; };
+  const Tiles tiles = plan_tiles(variant.head_dim, variant.value_dim);
+  const std::string block = fmt::format(
+      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}}}, attn::Scaling::{}, {}>",
+      variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", tiles.depth, tiles.width,
+      tiles.keys, tiles.key_stages, tiles.value_stages, tiles.queries_in_registers,
+      kScalings.at(static_cast<std::size_t>(variant.scaling)),
+      functions.empty() ? "attn::NoFunctions" : "mask::Generated");
+  return {.name = "attention",
+          .header = "attention/kernels/attend.cuh",
+          .function = fmt::format("attn::attend<{}, attn::{}, attn::{}>", block,
+                                  loader(variant.aligned_queries), loader(variant.aligned_keys)),
+          .params = "attn::AttentionParams",
+          .threads = kAttentionThreads,
+          .source = functions};
+}
+
+}  // namespace
+
+const gpu::KernelSpec& schedule_kernel() {
+  static const gpu::KernelSpec spec{"attention_schedule", "attention/kernels/schedule.cuh",
+                                    "attn::schedule", "attn::ScheduleParams", kScheduleThreads};
+  return spec;
+}
+
+const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& functions) {
+  static std::mutex mutex;
+  static std::map<Variant, std::map<std::string, gpu::KernelSpec>> specs;
+  const std::lock_guard lock(mutex);
+  auto& of_variant = specs[variant];
+  const auto found = of_variant.find(functions);
+  if (found != of_variant.end()) return found->second;
+  return of_variant.emplace(functions, make_attend_kernel(variant, functions)).first->second;
+}
+
+std::vector<gpu::KernelSpec> tuned_kernels() {
+  std::vector<gpu::KernelSpec> specs{schedule_kernel()};
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const auto& [head_dim, value_dim] :
+         {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
+      specs.push_back(attend_kernel({dtype, head_dim, value_dim}));
+    }
+  }
+  return specs;
+}
+
+}  // namespace sparsetile::attn
