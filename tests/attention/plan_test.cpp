@@ -1,0 +1,133 @@
+#include "attention/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "core/tensor.h"
+#include "sparsetile/error.h"
+
+namespace sparsetile::attn {
+namespace {
+
+constexpr gpu::DeviceFacts kH100{90, 132, 232448};
+
+/// Plans look at addresses, and never at what lies there.
+Tensor pretend(DType dtype, const Dims& shape, std::uintptr_t address = std::uintptr_t{1} << 40) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return Tensor::contiguous(reinterpret_cast<void*>(address), dtype, shape, {DeviceType::kCuda, 0});
+}
+
+struct Sizes {
+  std::int64_t batch = 2;
+  std::int64_t tokens = 8192;
+  std::int64_t kv_heads = 8;
+  std::int64_t group_heads = 4;
+  std::int64_t head_dim = 128;
+  std::int64_t value_dim = 128;
+};
+
+Problem dense_problem(const Sizes& s) {
+  const std::int64_t heads = s.kv_heads * s.group_heads;
+  Problem problem;
+  problem.q = pretend(DType::kBFloat16, {s.batch, s.tokens, heads, s.head_dim});
+  problem.k = pretend(DType::kBFloat16, {s.batch, s.tokens, s.kv_heads, s.head_dim});
+  problem.v = pretend(DType::kBFloat16, {s.batch, s.tokens, s.kv_heads, s.value_dim});
+  problem.out = pretend(DType::kBFloat16, {s.batch, s.tokens, heads, s.value_dim});
+  problem.lse = pretend(DType::kFloat32, {s.batch, s.tokens, heads});
+  problem.batch = {s.batch, s.tokens, s.tokens};
+  return problem;
+}
+
+/// Whether the kernel can run these tiles: widths that wgmma has, whole slabs, and barriers enough.
+bool runnable(const Tiles& t) {
+  const bool widths = t.depth % 16 == 0 && t.width % 64 == 0 && t.width <= 256 &&
+                      (t.keys == 64 || t.keys == 128 || (t.keys == 32 && !t.queries_in_registers));
+  const bool stages = t.key_stages >= 1 && t.key_stages <= kMaxStages && t.value_stages >= 1 &&
+                      t.value_stages <= kMaxStages;
+  const bool swizzle_aligned = (t.keys_at() | t.key_bytes() | t.value_bytes()) % 1024 == 0;
+  return widths && stages && swizzle_aligned;
+}
+
+/// From the sizes alone: queries, both rings, a staged slab for each consumer, and the barriers.
+int bytes_needed(const Tiles& t) {
+  const int depth = (t.depth + 63) / 64 * 64;
+  const int elements =
+      128 * depth + t.keys * (t.key_stages * depth + t.value_stages * t.width) + 128 * 64;
+  return 2 * elements + static_cast<int>(sizeof(Control));
+}
+
+TEST(AttentionPlan, EveryPairOfHeadSizesFitsTheCard) {
+  for (int head_dim = 1; head_dim <= kMaxHeadDim; ++head_dim) {
+    for (int value_dim = 1; value_dim <= kMaxHeadDim; ++value_dim) {
+      const Tiles tiles = plan_tiles(head_dim, value_dim);
+      const bool right =
+          runnable(tiles) && tiles.depth >= head_dim && tiles.depth < head_dim + 32 &&
+          tiles.shared_bytes() == bytes_needed(tiles) && tiles.shared_bytes() <= kH100.shared_bytes;
+      ASSERT_TRUE(right) << head_dim << " and " << value_dim;
+    }
+  }
+}
+
+TEST(AttentionPlan, PartsCoverEachColumnOfTheValuesOnce) {
+  for (int value_dim = 1; value_dim <= kMaxHeadDim; ++value_dim) {
+    const Plan plan = make_plan(dense_problem({.value_dim = value_dim}), kH100);
+    std::vector<int> writers(value_dim);
+    for (int part = 0; part < plan.parts; ++part) {
+      const int first = part * plan.tiles.width;
+      ASSERT_LT(first, value_dim) << "a part has no column";
+      for (int column = first; column < std::min(first + plan.tiles.width, value_dim); ++column) {
+        ++writers[column];
+      }
+    }
+    ASSERT_EQ(writers, std::vector<int>(value_dim, 1)) << value_dim;
+  }
+}
+
+TEST(AttentionPlan, TunedSizesLoadAheadOfTheirProducts) {
+  for (const auto& [head_dim, value_dim] :
+       {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
+    const Tiles tiles = plan_tiles(head_dim, value_dim);
+    EXPECT_EQ(tiles.depth, head_dim);
+    EXPECT_EQ(tiles.width, value_dim);
+    EXPECT_GE(std::min(tiles.key_stages, tiles.value_stages), 2);
+  }
+}
+
+TEST(AttentionPlan, LengthsAndCountsCompileNothing) {
+  const Plan large = make_plan(dense_problem({}), kH100);
+  const Plan small = make_plan(dense_problem({1, 1, 1, 3}), kH100);
+  EXPECT_EQ(attend_kernel(large.variant), attend_kernel(small.variant));
+}
+
+TEST(AttentionPlan, RowsThatTheCopyEngineCannotAddressGoThroughRegisters) {
+  const auto loaders = [](const Problem& problem) {
+    const Variant variant = make_plan(problem, kH100).variant;
+    return std::pair{variant.aligned_queries, variant.aligned_keys};
+  };
+  Problem problem = dense_problem({});
+  EXPECT_EQ(loaders(problem), std::pair(true, true));
+  problem.q = pretend(DType::kBFloat16, problem.q.shape, (std::uintptr_t{1} << 40) + 2);
+  EXPECT_EQ(loaders(problem), std::pair(false, true));
+  EXPECT_EQ(loaders(dense_problem({.head_dim = 100})), std::pair(false, false));
+
+  problem = dense_problem({});
+  problem.v = pretend(DType::kBFloat16, problem.v.shape, 4096);
+  EXPECT_EQ(loaders(problem), std::pair(false, false)) << "the map would start below address 0";
+}
+
+TEST(AttentionPlan, ScratchFollowsTheQueriesAlone) {
+  const std::size_t bytes = make_plan(dense_problem({}), kH100).workspace_bytes;
+  EXPECT_LT(bytes, 64U << 10);
+  EXPECT_LE(make_plan(dense_problem({.tokens = 81920}), kH100).workspace_bytes, 10 * bytes);
+}
+
+TEST(AttentionPlan, RefusesWhatTheGpuCannotRun) {
+  Problem problem = dense_problem({});
+  problem.q.dtype = DType::kFloat32;
+  EXPECT_THROW(make_plan(problem, kH100), Unsupported);
+  EXPECT_THROW(make_plan(dense_problem({.batch = 1 << 20}), kH100), Unsupported);
+}
+
+}  // namespace
+}  // namespace sparsetile::attn

@@ -1,0 +1,128 @@
+// The scheduler's list, read back from the workspace.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "attention/plan.h"
+#include "support/array.h"
+#include "support/backend.h"
+
+namespace sparsetile::attn {
+namespace {
+
+using test::Array;
+using test::Random;
+
+class AttentionSchedule : public test::BackendTest {
+ protected:
+  static constexpr std::int64_t kKvHeads = 3;
+  static constexpr std::int64_t kGroupHeads = 2;
+
+  /// The scheduler reads no row of q, k or v, so they have only shapes.
+  static Problem causal_problem(std::int64_t batch, std::int64_t queries, std::int64_t keys) {
+    const auto rows = [&](std::int64_t count, std::int64_t heads) {
+      return Tensor::contiguous(nullptr, DType::kBFloat16, {batch, count, heads, 128}, device());
+    };
+    Problem problem;
+    problem.q = rows(queries, kKvHeads * kGroupHeads);
+    problem.k = problem.v = rows(keys, kKvHeads);
+    problem.batch = {batch, queries, keys};
+    problem.causal = true;
+    return problem;
+  }
+
+  /// Mostly ascending, with some entries anywhere, in or out of range.
+  static Array untrusted_starts(std::int64_t sequences, std::int64_t rows, Random& random) {
+    Array starts(DType::kInt64, {sequences + 1}, test::Layout::kContiguous);
+    for (std::int64_t b = 0; b <= sequences; ++b) {
+      const std::int64_t even = rows * (b + 1) / (sequences + 2);
+      starts.set_integer(b, random.one_in(9) ? random.between(-rows, even + 300) : even);
+    }
+    if (random.one_in(3)) starts.set_integer(sequences, std::int64_t{1} << 40);
+    return starts;
+  }
+
+  static Plan plan_of(const Problem& problem) { return make_plan(problem, {90, 2, 232448}); }
+
+  static std::vector<QueryTile> list_of(const Problem& problem) {
+    const Plan plan = plan_of(problem);
+    const gpu::Buffer workspace(0, plan.workspace_bytes);
+    const gpu::DeviceScope scope(0);
+    const Work work = queue_schedule(problem, plan, {nullptr, workspace.data(), workspace.bytes()});
+    Work::Counters counters{};
+    gpu::copy_to_host(0, &counters, work.counters, sizeof counters);
+    EXPECT_EQ(counters.tickets, 0U);
+    std::vector<QueryTile> tiles(counters.items / kGroupHeads);
+    gpu::copy_to_host(0, tiles.data(), work.tiles, tiles.size() * sizeof(QueryTile));
+    return tiles;
+  }
+
+  static void expect_each_row_once(const Problem& problem, const std::vector<QueryTile>& tiles) {
+    std::vector<int> counts(problem.q.shape[0] * problem.queries() * kKvHeads);
+    for (const QueryTile& tile : tiles) {
+      ASSERT_TRUE(tile.rows >= 1 && tile.rows <= kTileQueries && tile.row >= 0 &&
+                  tile.row + tile.rows <= problem.queries() && tile.head % kGroupHeads == 0);
+      ASSERT_TRUE(tile.key_row >= 0 && tile.key_row + tile.end_key <= problem.keys());
+      for (int row = tile.row; row < tile.row + tile.rows; ++row) {
+        ++counts.at((tile.batch * problem.queries() + row) * kKvHeads + tile.head / kGroupHeads);
+      }
+    }
+    EXPECT_EQ(std::ranges::count(counts, 1), std::ssize(counts));
+  }
+
+  static bool longest_first(std::span<const QueryTile> tiles) {
+    return std::ranges::is_sorted(tiles, std::greater<>(), [](const QueryTile& tile) {
+      return ceil_div(tile.end_key, 128) - tile.first_key / 128;
+    });
+  }
+};
+
+TEST_P(AttentionSchedule, ListsEachDenseRowOnceAndTheLongestFirst) {
+  for (int seed = 0; seed < seeds(3, 30); ++seed) {
+    Random random(seed);
+    const std::int64_t batch = random.between(1, 4);
+    Problem problem = causal_problem(batch, random.between(1, 2000), random.between(1, 2500));
+    Array lengths(DType::kInt32, {batch}, test::Layout::kContiguous);
+    for (std::int64_t b = 0; b < batch; ++b) lengths.set_integer(b, random.between(-100, 3000));
+    problem.batch.kv_lengths = lengths.on(device());
+    problem.window = random.pick<std::int64_t>({0, 1, 700});
+    ASSERT_EQ(plan_of(problem).schedule.blocks, 1);
+    const std::vector<QueryTile> tiles = list_of(problem);
+    expect_each_row_once(problem, tiles);
+    EXPECT_TRUE(longest_first(tiles)) << "seed " << seed;
+  }
+}
+
+TEST_P(AttentionSchedule, ListsEachRaggedRowOnceWhateverTheStartsHold) {
+  // The last count takes the block more than one round.
+  for (const std::int64_t sequences : {1, 7, 1500}) {
+    Random random(sequences);
+    Problem problem = causal_problem(1, random.between(1000, 9000), 40000);
+    Array q_starts = untrusted_starts(sequences, problem.queries(), random);
+    Array kv_starts = untrusted_starts(sequences, problem.keys(), random);
+    problem.batch.count = sequences;
+    problem.batch.q_starts = q_starts.on(device());
+    problem.batch.kv_starts = kv_starts.on(device());
+    expect_each_row_once(problem, list_of(problem));
+  }
+}
+
+TEST_P(AttentionSchedule, KeepsKeysThatFillTheCacheTogether) {
+  constexpr std::int64_t kTiles = 20;
+  const Problem problem = causal_problem(1, kTiles * kTileQueries, 65536);
+  const std::vector<QueryTile> tiles = list_of(problem);
+  expect_each_row_once(problem, tiles);
+  for (std::int64_t kv_head = 0; kv_head < kKvHeads; ++kv_head) {
+    const auto section = std::span(tiles).subspan(kv_head * kTiles, kTiles);
+    EXPECT_EQ(std::ranges::count(section, kv_head * kGroupHeads, &QueryTile::head), kTiles);
+    EXPECT_TRUE(longest_first(section));
+  }
+}
+
+SPARSETILE_TEST_ON(AttentionSchedule, test::Backend::kGpu);
+
+}  // namespace
+}  // namespace sparsetile::attn
