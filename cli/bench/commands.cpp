@@ -20,7 +20,13 @@ using Json = nlohmann::ordered_json;
 constexpr const char* kMainCase = "prefill-main";
 constexpr const char* kTableRow = "{:<19} {:>11} {:>7} {:>7}  {:<31} {:<6} {}\n";
 
-std::vector<Case> all_cases() { return prefill_cases(); }
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  for (const std::vector<Case>& family : {prefill_cases(), decode_cases()}) {
+    cases.insert(cases.end(), family.begin(), family.end());
+  }
+  return cases;
+}
 
 std::vector<Case> select_cases(const std::vector<std::string>& names) {
   std::vector<Case> cases = all_cases();

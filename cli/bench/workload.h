@@ -65,5 +65,6 @@ struct Case {
 
 // The cases of each family of operations.
 std::vector<Case> prefill_cases();
+std::vector<Case> decode_cases();
 
 }  // namespace sparsetile::cli

@@ -13,6 +13,9 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 namespace attn {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
+namespace pages {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

@@ -40,6 +40,7 @@ inline std::vector<gpu::KernelSpec> test_kernels() {
   for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant));
   add(merge::tuned_kernels());
   add(layout::tuned_kernels());
+  add(pages::tuned_kernels());
   std::ranges::sort(kernels);
   kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
   return kernels;
