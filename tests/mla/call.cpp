@@ -154,10 +154,16 @@ Arguments Call::arguments(Device device) {
   return made;
 }
 
-void Call::run(const Arguments& arguments) {
-  const auto& [query, keys, lists, result, options] = arguments;
-  Context context;
-  context.workspace_bytes = sparse_mla_workspace_bytes(query, keys, lists, result, options);
+void Call::run(const Arguments& in) {
+  run_with_workspace(sparse_mla_workspace_bytes(in.q, in.kv, in.indices, in.result, in.options),
+                     [&](const Context& context) {
+                       sparse_mla(in.q, in.kv, in.indices, in.result, in.options, context);
+                     });
+}
+
+void Call::run_with_workspace(std::size_t bytes,
+                              const std::function<void(const Context&)>& operation) {
+  Context context{.workspace_bytes = bytes};
   gpu::Buffer workspace;
   if (context.workspace_bytes > 0) {
     // Aligned to 16 bytes and no more, as a caller's may be.
@@ -165,7 +171,7 @@ void Call::run(const Arguments& arguments) {
     gpu::fill_bytes(0, workspace.data(), kPoison, workspace.bytes());
     context.workspace = static_cast<char*>(workspace.data()) + 16;
   }
-  sparse_mla(query, keys, lists, result, options, context);
+  operation(context);
   fetch_results();
   if (context.workspace_bytes == 0) return;
   std::vector<unsigned char> guard(kWorkspaceGuardBytes);

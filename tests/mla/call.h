@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
+
 #include "mla/case.h"
 
 namespace sparsetile::test {
@@ -26,6 +28,7 @@ struct Call {
   /// Calls with a poisoned workspace of the stated size, and fetches the results.
   void run(const Arguments& arguments);
   void run(Device device) { run(arguments(device)); }
+  void run_with_workspace(std::size_t bytes, const std::function<void(const Context&)>& operation);
   void fetch_results();
 
   /// The entries of a list that its length keeps and that name a row.
@@ -43,6 +46,13 @@ struct Call {
 /// Whether the results obey the accuracy rule, with all of them written and nothing around them.
 /// A large call has every list checked, on some of its heads.
 testing::AssertionResult matches_reference(const Call& call);
+
+using KeyRows = std::vector<std::vector<float>>;
+
+/// As above, where each list sees the keys that `keys_of` gives, about `most_keys` at most.
+testing::AssertionResult matches_reference(
+    const Call& call, std::int64_t most_keys,
+    const std::function<KeyRows(std::int64_t list)>& keys_of);
 
 /// Runs the case and compares.
 testing::AssertionResult is_right(const Case& spec, Device device);

@@ -15,11 +15,9 @@ namespace {
 /// The multiply-adds that the check of one call may take, unless one head a list takes more.
 constexpr std::int64_t kWorkLimit = 100'000'000;
 
-using Rows = std::vector<std::vector<float>>;
-
 struct Head {
   std::vector<float> query;
-  const Rows& keys;
+  const KeyRows& keys;
   float scale;
   float sink;
   std::int64_t value_dim;
@@ -69,7 +67,7 @@ Attention<Real> attend(const Head& head, Round round) {
   return result;
 }
 
-Rows visible_keys(const Call& call, std::int64_t list) {
+KeyRows visible_keys(const Call& call, std::int64_t list) {
   const Case& spec = call.spec;
   const std::int64_t query = list / spec.groups;
   __int128 position = call.q_offset.value_or(spec.keys - spec.queries);
@@ -77,7 +75,7 @@ Rows visible_keys(const Call& call, std::int64_t list) {
     position = call.q_offsets.get_integer(query / spec.queries);
   }
   position += query % spec.queries;
-  Rows keys;
+  KeyRows keys;
   for (const std::int64_t index : call.picked_rows(list)) {
     if (spec.causal && (index + 1) * spec.kv_stride - 1 > position) continue;
     keys.push_back(call.kv.row(call.kv_row(list, index)));
@@ -90,8 +88,7 @@ class Comparison {
   explicit Comparison(const Call& call) : call_(call), spec_(call.spec), accuracy_(spec_.dtype) {}
 
   /// Compares every `step`th head of a list, and sees that the rest were written.
-  void add_list(std::int64_t list, std::int64_t step) {
-    const Rows keys = visible_keys(call_, list);
+  void add_list(std::int64_t list, const KeyRows& keys, std::int64_t step) {
     const std::int64_t first = Random(list).between(0, step - 1);
     for (std::int64_t head = 0; head < spec_.group_heads; ++head) {
       const std::int64_t row = list * spec_.group_heads + head;
@@ -110,7 +107,7 @@ class Comparison {
   }
 
  private:
-  void compare(std::int64_t row, const Rows& keys) {
+  void compare(std::int64_t row, const KeyRows& keys) {
     const Head head{call_.q.row(row), keys,
                     spec_.scale.value_or(std::pow(static_cast<double>(spec_.head_dim), -0.5)),
                     spec_.sink_dtype ? call_.sink.get(row % spec_.heads()) : -kInfinity,
@@ -160,19 +157,26 @@ class Comparison {
 }  // namespace
 
 testing::AssertionResult matches_reference(const Call& call) {
+  return matches_reference(call, call.spec.picks,
+                           [&](std::int64_t list) { return visible_keys(call, list); });
+}
+
+testing::AssertionResult matches_reference(
+    const Call& call, std::int64_t most_keys,
+    const std::function<KeyRows(std::int64_t list)>& keys_of) {
   const Case& spec = call.spec;
   for (const Array* result : {&call.out, &call.lse, &call.max_logits}) {
     if (!result->is_poison_outside()) {
       return testing::AssertionFailure() << "wrote outside a result\n" << to_string(spec);
     }
   }
-  const std::int64_t work = call.lse.size() * spec.picks * (spec.head_dim + spec.value_dim);
+  const std::int64_t work = call.lse.size() * most_keys * (spec.head_dim + spec.value_dim);
   const std::int64_t step =
       std::max<std::int64_t>(1, std::min(ceil_div(work, kWorkLimit), spec.group_heads));
   const std::int64_t lists = call.indices.rows();
   Comparison comparison(call);
 #pragma omp parallel for schedule(dynamic) if (work > kWorkLimit / 20)
-  for (std::int64_t list = 0; list < lists; ++list) comparison.add_list(list, step);
+  for (std::int64_t list = 0; list < lists; ++list) comparison.add_list(list, keys_of(list), step);
   return comparison.result() << "\n" << to_string(spec);
 }
 

@@ -31,6 +31,21 @@ inline constexpr std::array<mla::Variant, 14> kMlaVariants{{
     {DType::kBFloat16, 96, 64, 64, false},
 }};
 
+/// For calls over pages. Those with plain pages mostly share the kernels above.
+inline constexpr std::array<mla::Variant, 11> kPagedVariants{{
+    {DType::kBFloat16, 576, 512, 16},
+    {DType::kBFloat16, 576, 512, 64},
+    {DType::kFloat16, 576, 512, 64},
+    {DType::kBFloat16, 96, 64, 16, false},
+    {DType::kBFloat16, 576, 512, 16, true, PageFormat::kFp8V32},
+    {DType::kBFloat16, 576, 512, 64, true, PageFormat::kFp8V32},
+    {DType::kFloat16, 576, 512, 32, true, PageFormat::kFp8V32},
+    {DType::kBFloat16, 512, 512, 8, true, PageFormat::kFp8V4},
+    {DType::kBFloat16, 512, 512, 64, true, PageFormat::kFp8V4},
+    {DType::kBFloat16, 512, 512, 24, false, PageFormat::kFp8V4},
+    {DType::kBFloat16, 512, 512, 64, true, PageFormat::kPlain, PageFormat::kFp8V4},
+}};
+
 /// Every kernel that the tests of the operations can launch.
 inline std::vector<gpu::KernelSpec> test_kernels() {
   std::vector<gpu::KernelSpec> kernels;
@@ -38,6 +53,7 @@ inline std::vector<gpu::KernelSpec> test_kernels() {
     kernels.insert(kernels.end(), more.begin(), more.end());
   };
   for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant));
+  for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant));
   add(merge::tuned_kernels());
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());
