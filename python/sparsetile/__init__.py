@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
 from sparsetile._merge import merge_states
-from sparsetile._mla import sparse_mla
+from sparsetile._mla import Source, dense_mla, sparse_mla
+from sparsetile._pages import Pages
 from sparsetile._runtime import info, precompile, set_threads
 
 __all__ = [
@@ -12,9 +13,12 @@ __all__ = [
     "DeviceError",
     "Error",
     "InvalidArgument",
+    "Pages",
+    "Source",
     "Timeout",
     "Unsupported",
     "__version__",
+    "dense_mla",
     "info",
     "merge_states",
     "precompile",

@@ -57,6 +57,20 @@ def attention(
     return out.reshape(*rows, value_dim), lse.reshape(rows), max_logits.reshape(rows)
 
 
+def as_sparse(q, kv, kv_lengths, causal):
+    """The arguments of `attention` for dense MLA of `q [B, S, H, D]` over `kv [B, N, D]`."""
+    every = torch.arange(kv.shape[1], device=q.device).expand(*q.shape[:2], -1)
+    lengths, q_offset = kv_lengths[:, None].expand(q.shape[:2]), kv_lengths - q.shape[1]
+    return {
+        "q": q,
+        "kv": kv,
+        "indices": every,
+        "lengths": lengths,
+        "causal": causal,
+        "q_offset": q_offset,
+    }
+
+
 def assert_logs_close(actual, expected):
     assert actual.dtype == torch.float32
     assert actual.shape == expected.shape

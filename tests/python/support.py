@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import ml_dtypes
+import pytest
 import torch
 
 
@@ -44,6 +45,8 @@ def overlapping_case(queries=1024, seed=0):
 def to_numpy(tensor):
     if tensor.dtype == torch.bfloat16:
         return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if tensor.dtype == torch.float8_e4m3fn:
+        return tensor.cpu().view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
     return tensor.cpu().numpy()
 
 
@@ -53,6 +56,24 @@ def from_numpy(array):
     return torch.from_numpy(array.copy())
 
 
+def to_jax(tensor):
+    jax = pytest.importorskip("jax")
+    return jax.device_put(to_numpy(tensor), jax.devices(tensor.device.type)[0])
+
+
+class BareArray:
+    """An array that offers DLPack and nothing else."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 def converted(case, convert):
     return {name: convert(array) for name, array in case.items()}
 
@@ -60,6 +81,11 @@ def converted(case, convert):
 def assert_same_bits(actual, expected):
     for one, other in zip(actual, expected, strict=True):
         torch.testing.assert_close(one.cpu(), other.cpu(), rtol=0, atol=0)
+
+
+def stall():
+    """Keeps the current stream busy for far longer than the host needs to queue a call."""
+    torch.cuda._sleep(800_000_000)
 
 
 def run_python(source):

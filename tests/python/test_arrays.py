@@ -6,7 +6,7 @@ import torch
 
 import sparsetile as st
 from reference import assert_accurate
-from support import assert_same_bits, converted, from_numpy, make_case, to_numpy
+from support import BareArray, assert_same_bits, converted, from_numpy, make_case, to_jax, to_numpy
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 all_types = pytest.mark.parametrize(
@@ -101,11 +101,6 @@ def test_autograd_notices_that_out_was_overwritten():
         loss.backward()
 
 
-def to_jax(tensor):
-    jax = pytest.importorskip("jax")
-    return jax.device_put(to_numpy(tensor), jax.devices(tensor.device.type)[0])
-
-
 @halves
 def test_jax(device, dtype):
     case = make_case(device, dtype)
@@ -149,19 +144,6 @@ def test_mixed_kinds(device):
     other = to_numpy if device == "cpu" else BareArray
     mixed = case | {"kv": to_jax(case["kv"]), "indices": other(case["indices"])}
     assert_same_bits(st.sparse_mla(**mixed), st.sparse_mla(**case))
-
-
-class BareArray:
-    """An array that offers DLPack and nothing else."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 class OldArray(BareArray):

@@ -7,7 +7,7 @@ import torch
 
 import sparsetile as st
 from reference import assert_accurate
-from support import assert_same_bits, converted, make_case, overlapping_case, run_python
+from support import assert_same_bits, converted, make_case, overlapping_case, run_python, stall
 
 pytestmark = pytest.mark.gpu
 
@@ -17,11 +17,6 @@ def small_case(seed=0):
 
 
 both_paths = pytest.mark.parametrize("make", [small_case, overlapping_case])
-
-
-def stall():
-    """Keeps the current stream busy for far longer than the host needs to queue a call."""
-    torch.cuda._sleep(800_000_000)
 
 
 def warmed(case):
@@ -90,7 +85,7 @@ def test_a_graph_replays_with_new_contents(make):
 def test_the_first_call_of_a_process_may_be_captured():
     run_python("""
         import torch, sparsetile as st
-        from support import assert_same_bits, make_case, overlapping_case
+        from support import stall, assert_same_bits, make_case, overlapping_case
 
         cases = [make_case("cuda"), overlapping_case()]
         call = lambda case: st.merge_states([st.sparse_mla(**case)] * 2)

@@ -12,8 +12,9 @@ import torch
 from sparsetile._arrays import torch_kind
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._merge import MERGE_STATES
-from sparsetile._mla import SPARSE_MLA
+from sparsetile._mla import DENSE_MLA, SPARSE_MLA
 from sparsetile._operation import Array, Arrays, Operation, Scalars
+from sparsetile._pages import READ_PAGES, WRITE_PAGES
 
 _library = torch.library.Library("sparsetile", "DEF")
 
@@ -29,11 +30,18 @@ def _define(operation: Operation, results_and_scalars: str) -> None:
     torch.library.register_fake(f"sparsetile::{operation.name}", lambda *_: None, lib=_library)
 
 
+_PAGES = "str? format, SymInt page_size"
+_MLA = "float? scale, SymInt value_dim, bool causal, bool batch_invariant, bool flash_mla"
+
 _define(
     SPARSE_MLA,
-    "Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? max_logits, float? scale, SymInt value_dim, "
-    "bool causal, SymInt? q_offset, SymInt kv_stride, bool batch_invariant, bool flash_mla",
+    f"Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? max_logits, {_MLA}, SymInt? q_offset, "
+    f"SymInt kv_stride, {_PAGES}, SymInt? extra_kv_stride, str? extra_format, "
+    "SymInt extra_page_size",
 )
+_define(DENSE_MLA, f"Tensor(a!) out, Tensor(b!) lse, {_MLA}, {_PAGES}")
+_define(WRITE_PAGES, f"Tensor(a!) pages, {_PAGES}")
+_define(READ_PAGES, f"Tensor(a!) out, {_PAGES}")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
 
 
@@ -52,7 +60,8 @@ class TracedKind(torch_kind.TorchKind):
                 raise InvalidArgument(
                     f"{operation.name}: {name} is on {array.device}, expected {first.device}"
                 )
-        getattr(torch.ops.sparsetile, operation.name).default(list(inputs), *results, *scalars)
+        if results:  # A call that only checks leaves that to the graph's other operators.
+            getattr(torch.ops.sparsetile, operation.name).default(list(inputs), *results, *scalars)
 
 
 KIND = TracedKind()
