@@ -1,8 +1,7 @@
 #include "cpu/attention.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <bit>
 #include <limits>
 #include <numeric>
 
@@ -17,54 +16,38 @@ std::int64_t conflict_free_stride(std::int64_t floats) {
 
 }  // namespace
 
+RowAttention::Operands::Operands(std::int64_t words)
+    : stride(conflict_free_stride(words)), staged(kTileKeys * stride) {}
+
 RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
     : kernels_(kernels),
       shape_(shape),
-      bfloat16_words_(shape.query.dtype == DType::kBFloat16 && kernels.attend_bfloat16 != nullptr),
-      words_(
-          round_up<std::int64_t>(ceil_div<std::int64_t>(shape.query.size, bfloat16_words_ ? 2 : 1),
-                                 2 * kernels.layout.span)),
+      format_(kernels, shape.query.dtype),
+      words_(round_up<std::int64_t>(format_.words(shape.query.size), 2 * kernels.layout.span)),
       columns_(round_up<std::int64_t>(shape.value_dim, kernels.layout.slab_columns)),
-      stride_(conflict_free_stride(std::max(words_, columns_))),
       padded_heads_(round_up(shape.max_heads, kernels.layout.panel_heads)),
+      keys_(std::max(words_, format_.words(columns_))),
+      values_(columns_),
       queries_(padded_heads_ * words_),
-      staged_(kTileKeys * stride_),
-      zeros_(stride_),
+      zeros_(std::max(words_, columns_)),
       max_(padded_heads_ * kernels.layout.span),
       sum_(padded_heads_ * kernels.layout.span),
-      out_(shape.max_heads * stride_) {}
-
-// Leaves the padding of `words` as it was: zero.
-void RowAttention::to_words(const RowFormat& format, const void* row, float* words) const {
-  if (!bfloat16_words_) return load_row(kernels_, format, row, words);
-  const auto* from = static_cast<const std::uint16_t*>(row);
-  if (format.step == 1) {
-    std::memcpy(words, from, format.size * sizeof *from);
-    return;
-  }
-  auto* to = reinterpret_cast<std::byte*>(words);
-  for (std::int64_t i = 0; i < format.size; ++i) {
-    std::memcpy(to + i * sizeof *from, from + i * format.step, sizeof *from);
-  }
-}
+      out_(shape.max_heads * values_.stride) {}
 
 void RowAttention::pack_query(int head, const void* query) {
   const auto [span, panel_heads, slab_columns] = kernels_.layout;
-  to_words(shape_.query, query, staged_.data());
+  float* words = keys_.staged.data();  // Padded with zeros, as a query is.
+  format_.load(shape_.query, query, words);
   const int place = head % panel_heads;
   float* to = queries_.data() + (head - place) * words_ + place * span;
-  for (std::int64_t word = 0; word < words_; word += span) {
-    for (int i = 0; i < span; ++i) to[word * panel_heads + i] = staged_.data()[word + i];
+  for (int i = 0; i < span; ++i) {
+    for (std::int64_t word = 0; word < words_; word += span) {
+      to[word * panel_heads + i] = words[word + i];
+    }
   }
 }
 
-// Whether rows of this format can be multiplied where they lie.
-bool RowAttention::is_operand(const RowFormat& format) const {
-  return (bfloat16_words_ || format.dtype == DType::kFloat32) && format.step == 1 &&
-         columns_ <= format.size && words_ * (bfloat16_words_ ? 2 : 1) == format.size;
-}
-
-void RowAttention::set_queries(std::span<const void* const> queries) {
+void RowAttention::set_queries(Rows queries) {
   heads_ = static_cast<int>(queries.size());
   for (int head = 0; head < heads_; ++head) pack_query(head, queries[head]);
 }
@@ -73,48 +56,85 @@ void RowAttention::clear() {
   const int lanes = padded_heads_ * kernels_.layout.span;
   std::fill_n(max_.data(), lanes, -std::numeric_limits<float>::infinity());
   std::fill_n(sum_.data(), lanes, 0.0F);
-  std::fill_n(out_.data(), heads_ * stride_, 0.0F);
+  std::fill_n(out_.data(), heads_ * values_.stride, 0.0F);
 }
 
-void RowAttention::add(const RowFormat& format, std::span<const void* const> rows, float scale,
-                       std::span<const void* const> upcoming, std::int64_t upcoming_bytes) {
-  const int count = static_cast<int>(rows.size());
-  const bool in_place = is_operand(format);
-  std::array<const void*, kTileKeys> operands{};
-  for (int key = 0; key < count; ++key) {
-    if (in_place) {
-      operands[key] = rows[key];
-    } else {
-      float* words = staged_.data() + key * stride_;
-      to_words(format, rows[key], words);
-      operands[key] = words;
+// The products read `words` of each row: where it lies if they can, unless `copy` is set.
+void RowAttention::prepare(const RowFormat& format, Rows rows, std::int64_t words, bool copy,
+                           Operands& operands) const {
+  const bool in_place =
+      !copy && format_.matches(format) && format.size == words * (format_.pairs() ? 2 : 1);
+  for (int key = 0; key < std::ssize(rows); ++key) {
+    float* staged = operands.staged.data() + key * operands.stride;
+    if (!in_place) format_.load(format, rows[key], staged);
+    operands.rows[key] = in_place ? rows[key] : staged;
+  }
+  std::fill(operands.rows.begin() + std::ssize(rows), operands.rows.end(), zeros_.data());
+}
+
+void RowAttention::add(const Step& step) {
+  const int panel_heads = kernels_.layout.panel_heads;
+  if (step.values.empty()) {
+    prepare(step.key_format, step.keys, words_, columns_ > step.key_format.size, keys_);
+    values_.rows = keys_.rows;
+  } else {
+    // One head's rows often lie a power of two apart, and would evict each other between panels.
+    const bool copy = heads_ > panel_heads;
+    prepare(step.key_format, step.keys, words_, copy, keys_);
+    prepare(step.value_format, step.values, format_.words(columns_), copy, values_);
+  }
+  const int most = heads_ <= kTileHeads ? kTileHeads : kTileHeads / panel_heads * panel_heads;
+  const std::size_t share = ceil_div<std::size_t>(step.upcoming.size(), ceil_div(heads_, most));
+  Rows upcoming = step.upcoming;
+  for (int first = 0; first < heads_; first += most) {
+    const std::size_t fetched = std::min(share, upcoming.size());
+    add_heads(step, first, std::min(most, heads_ - first), upcoming.first(fetched));
+    upcoming = upcoming.subspan(fetched);
+  }
+}
+
+void RowAttention::add_heads(const Step& step, int first, int heads, Rows upcoming) {
+  KeySet some = keys_between(0, std::ssize(step.keys));
+  KeySet all = some;
+  if (!step.visible.empty()) {
+    some = 0;
+    for (const KeySet visible : step.visible.subspan(first, heads)) {
+      some |= visible;
+      all &= visible;
     }
   }
-  std::fill(operands.begin() + count, operands.end(), zeros_.data());
-  (bfloat16_words_ ? kernels_.attend_bfloat16 : kernels_.attend_float32)({
-      .queries = queries_.data(),
-      .heads = heads_,
+  if (some == 0) return;
+  const auto [begin, end] = extent_of(some);
+  const int span = kernels_.layout.span;
+  (format_.pairs() ? kernels_.attend_bfloat16 : kernels_.attend_float32)({
+      .queries = queries_.data() + first * words_,
+      .heads = heads,
       .words = words_,
-      .keys = operands.data(),
-      .values = operands.data(),
-      .count = count,
+      .keys = &keys_.rows[begin],
+      .values = &values_.rows[begin],
+      .count = end - begin,
       .columns = columns_,
-      .scale = scale,
-      .max = max_.data(),
-      .sum = sum_.data(),
-      .out = out_.data(),
-      .out_stride = stride_,
+      .scale = step.scale,
+      .softcap = step.softcap,
+      .rescore = step.rescore,
+      .visible = all == keys_between(begin, end) ? nullptr : &step.visible[first],
+      .first_head = first,
+      .first_key = begin,
+      .max = max_.data() + first * span,
+      .sum = sum_.data() + first * span,
+      .out = out_.data() + first * values_.stride,
+      .out_stride = values_.stride,
       .upcoming = upcoming,
-      .upcoming_bytes = upcoming_bytes,
+      .upcoming_bytes = step.upcoming_bytes,
   });
 }
 
-RowAttention::Sums RowAttention::sums(int head) const {
+Sums RowAttention::sums(int head) const {
   const int span = kernels_.layout.span;
   const float* parts = sum_.data() + head * span;
   return {.max = max_.data()[head * span],
           .denominator = std::accumulate(parts, parts + span, 0.0F),
-          .numerators = out_.data() + head * stride_};
+          .numerators = out_.data() + head * values_.stride};
 }
 
 }  // namespace sparsetile::cpu

@@ -1,65 +1,95 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
+#include "cpu/words.h"
 
 namespace sparsetile::cpu {
 
-/// One thread's attention of a few heads over a list of rows, each a key whose first numbers are
-/// its value. A head's bits depend on no other head, and on no stride.
+using Rows = std::span<const void* const>;
+
+/// A head's softmax before the division: weights are `exp(logit - max)`.
+struct Sums {
+  float max;
+  float denominator;
+  const float* numerators;
+};
+
+/// One thread's attention of some heads over rows of keys and values. The heads may belong to
+/// several queries. A head's bits depend on no other head, and on no stride.
 class RowAttention {
  public:
   struct Shape {
     RowFormat query;
     std::int64_t value_dim;
-    int max_heads;  // at most kTileHeads
+    int max_heads;
   };
 
-  /// A head's softmax before the division: weights are `exp(logit - max)`.
-  struct Sums {
-    float max;
-    float denominator;
-    const float* numerators;
+  /// At most kTileKeys keys. With bfloat16 queries, the rows are bfloat16.
+  struct Step {
+    RowFormat key_format;
+    Rows keys;
+    /// Without these, a key's first numbers are its value.
+    RowFormat value_format{};
+    Rows values{};
+
+    float scale;
+    float softcap = 0;
+    const Rescore* rescore = nullptr;
+    /// What each head sees; by default all. Hiding a key changes no bit of the sum of the others.
+    std::span<const KeySet> visible{};
+
+    /// Rows to fetch meanwhile.
+    Rows upcoming;
+    std::int64_t upcoming_bytes;
   };
 
   RowAttention(const Kernels& kernels, const Shape& shape);
 
-  void set_queries(std::span<const void* const> queries);
+  void set_queries(Rows queries);
 
   /// Forgets the keys so far.
   void clear();
 
-  /// Adds at most kTileKeys rows as long as a query, and meanwhile fetches the `upcoming` ones.
-  /// With bfloat16 queries the rows are bfloat16.
-  void add(const RowFormat& format, std::span<const void* const> rows, float scale,
-           std::span<const void* const> upcoming, std::int64_t upcoming_bytes);
+  void add(const Step& step);
 
-  /// Over the rows since `clear`.
+  /// Over the keys since `clear`.
   Sums sums(int head) const;
 
  private:
-  void to_words(const RowFormat& format, const void* row, float* words) const;
-  bool is_operand(const RowFormat& format) const;
+  /// Rows as they are multiplied, then rows of zeros.
+  struct Operands {
+    explicit Operands(std::int64_t words);
+
+    std::int64_t stride;
+    AlignedFloats staged;
+    std::array<const void*, kTileKeys> rows{};
+  };
+
   void pack_query(int head, const void* query);
+  void prepare(const RowFormat& format, Rows rows, std::int64_t words, bool copy,
+               Operands& operands) const;
+  void add_heads(const Step& step, int first, int heads, Rows upcoming);
 
   const Kernels& kernels_;
   Shape shape_;
-  bool bfloat16_words_;
+  WordFormat format_;
   std::int64_t words_;
   std::int64_t columns_;
-  std::int64_t stride_;  // of `staged_` and `out_`
   int padded_heads_;
   int heads_ = 0;
 
+  Operands keys_;
+  Operands values_;
   AlignedFloats queries_;
-  AlignedFloats staged_;
   AlignedFloats zeros_;
   AlignedFloats max_;
   AlignedFloats sum_;
-  AlignedFloats out_;
+  AlignedFloats out_;  // rows lie `values_.stride` apart
 };
 
 }  // namespace sparsetile::cpu

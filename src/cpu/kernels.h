@@ -2,20 +2,29 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 
+#include "cpu/key_set.h"
 #include "sparsetile/tensor.h"
 
 namespace sparsetile::cpu {
 
-/// The most keys and heads of one step of attention.
-inline constexpr int kTileKeys = 64;
+/// The most heads of one step of attention.
 inline constexpr int kTileHeads = 64;
-/// A tile's lists of rows are padded to a multiple of this, with rows of zeros.
-inline constexpr int kKeyMultiple = 8;
 
-/// One step of online softmax: some heads of a query meet a tile of keys. Operands are made of
+/// A tile's logits, for a function that replaces them.
+struct TileLogits {
+  int first_head;
+  int heads;
+  int first_key;
+  int keys;
+  float* logits;  // [heads][kTileKeys]
+};
+using Rescore = std::function<void(const TileLogits&)>;
+
+/// One step of online softmax: some heads meet a tile of keys. Operands are made of
 /// 32-bit words, each a float32 or a pair of bfloat16, and are padded as `TileLayout` says.
 struct Tile {
   const float* queries;  // [panel][words / span][panel_heads][span]
@@ -25,7 +34,15 @@ struct Tile {
   const void* const* values;  // rows of `columns` numbers
   int count;
   std::int64_t columns;
+
+  // From dot products to logits, in this order. All but the scale may be 0 or null.
   float scale;
+  float softcap;
+  const Rescore* rescore;
+  const KeySet* visible;  // [heads]
+  /// Where the tile stands for `rescore`. Bit `first_key` of `visible` is its first key.
+  int first_head;
+  int first_key;
 
   float* max;  // [heads][span]: the largest scaled score so far, repeated
   float* sum;  // [heads][span]: parts of the denominator, relative to `max`

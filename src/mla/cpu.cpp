@@ -5,22 +5,21 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 #include <optional>
 #include <vector>
 
 #include "cpu/attention.h"
 #include "cpu/threads.h"
+#include "cpu/totals.h"
 #include "mla/cpu_keys.h"
 #include "pages/codec.h"
 
 namespace sparsetile::mla {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-using Rows = std::span<const void* const>;
+using cpu::Rows;
+using cpu::Totals;
 
 struct Task {
   Query query;
@@ -76,71 +75,15 @@ std::vector<const Source*> sources_of(const Problem& problem) {
   return {&problem.source};
 }
 
-struct Normalised {
-  float factor;  // turns the numerators into `out`
-  float lse;
-};
-
-Normalised normalise(const cpu::RowAttention::Sums& sums, double sink, LseConvention convention) {
-  const bool standard = convention == LseConvention::kStandard;
-  if (sums.denominator == 0) {
-    return {.factor = 0, .lse = standard ? static_cast<float>(sink) : kInfinity};
-  }
-  const double of_keys = sums.max + std::log(double{sums.denominator});
-  const double with_sink =
-      std::max(of_keys, sink) + std::log1p(std::exp(-std::abs(of_keys - sink)));
-  return {.factor = static_cast<float>(1 / (sums.denominator + std::exp(sink - sums.max))),
-          .lse = static_cast<float>(standard ? with_sink : of_keys)};
-}
-
-/// A task's sums over some of its segments.
-class Totals {
- public:
-  void reset(int heads, std::int64_t value_dim) {
-    value_dim_ = value_dim;
-    heads_.assign(heads, {.max = -kInfinity, .denominator = 0, .numerators = nullptr});
-    numerators_.assign(heads * value_dim, 0.0F);
-  }
-
-  cpu::RowAttention::Sums sums(int head) const {
-    return {heads_[head].max, heads_[head].denominator, &numerators_[head * value_dim_]};
-  }
-
-  /// Merging into fresh totals changes no bit of `part`.
-  template <class Part>
-  void merge(const cpu::Kernels& kernels, const Part& part) {
-    for (int head = 0; head < std::ssize(heads_); ++head) {
-      const cpu::RowAttention::Sums more = part.sums(head);
-      if (more.denominator == 0) continue;
-      cpu::RowAttention::Sums& total = heads_[head];
-      float* numerators = &numerators_[head * value_dim_];
-      if (more.max > total.max) {
-        const float decay = std::exp(total.max - more.max);
-        kernels.narrow(numerators, decay, value_dim_, DType::kFloat32, numerators);
-        total.denominator *= decay;
-        total.max = more.max;
-      }
-      const float weight = std::exp(more.max - total.max);
-      kernels.add_scaled(more.numerators, weight, value_dim_, numerators);
-      total.denominator += weight * more.denominator;
-    }
-  }
-
- private:
-  std::int64_t value_dim_ = 0;
-  std::vector<cpu::RowAttention::Sums> heads_;
-  std::vector<float> numerators_;
-};
-
 void store(const Problem& problem, const cpu::Kernels& kernels, const Task& task,
            const Totals& totals) {
   for (int i = 0; i < task.heads; ++i) {
     const std::int64_t head = task.first_head + i;
-    const cpu::RowAttention::Sums sums = totals.sums(i);
-    const auto& sinks = problem.sink;
-    const float sink =
-        sinks ? load_float(sinks->data, sinks->dtype, head * sinks->strides[0]) : -kInfinity;
-    const auto [factor, lse] = normalise(sums, sink, problem.lse_convention);
+    const cpu::Sums sums = totals.sums(i);
+    auto [factor, lse, lse_of_keys] = cpu::normalise(sums, cpu::sink_of(problem.sink, head));
+    if (problem.lse_convention != LseConvention::kStandard) {
+      lse = sums.denominator == 0 ? std::numeric_limits<float>::infinity() : lse_of_keys;
+    }
     const Tensor& out = problem.out;
     cpu::store_row(kernels, sums.numerators, factor, cpu::RowFormat::of(out),
                    cpu::address_of(out, task.offset(out, head)));
@@ -243,7 +186,11 @@ class Worker {
       }
       tile = Rows(decoded).first(tile.size());
     }
-    attention_.add(row_format(source), tile, problem_.scale, upcoming, row_bytes(source));
+    attention_.add({.key_format = row_format(source),
+                    .keys = tile,
+                    .scale = problem_.scale,
+                    .upcoming = upcoming,
+                    .upcoming_bytes = row_bytes(source)});
   }
 
   const Problem& problem_;

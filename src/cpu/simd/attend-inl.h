@@ -8,6 +8,7 @@
 #endif
 
 #include "core/arithmetic.h"
+#include "cpu/simd/logits-inl.h"
 #include "cpu/simd/products-inl.h"
 #include "cpu/simd/softmax-inl.h"
 
@@ -104,9 +105,10 @@ void attend(const Tile& tile) {
   for (int head = 0; head < tile.heads; head += kPanelHeads) {
     score_panel<Operands>(tile, head, keys, scores, prefetcher);
   }
+  const float factor = adjust_logits(tile, keys, scores);
   for (int head = 0; head < tile.heads; head += kVectorHeads) {
     float* weights = scores + score_offset(head);
-    hn::Store(softmax_step(tile, head, keys, weights), kFloats, decay + head * kSpan);
+    hn::Store(softmax_step(tile, head, keys, factor, weights), kFloats, decay + head * kSpan);
     Operands::pack_weights(weights, keys);
   }
   Operands operands;

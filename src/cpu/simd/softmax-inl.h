@@ -30,12 +30,12 @@ HWY_INLINE Floats exp_nonpositive(Floats x) {
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kFloats, -87.0F)), hn::Mul(series, power));
 }
 
-/// For the vector of heads that starts at `head`: turns the dot products with `keys` keys into
-/// weights, and updates the running maximum and sum. Keys from `tile.count` on get weight 0.
+/// For the vector of heads that starts at `head`: turns `factor` times the scores of `keys` keys
+/// into weights, and updates the running maximum and sum. Keys from `tile.count` on get weight 0.
 /// Gives the factor by which the earlier weights have shrunk.
-HWY_INLINE Floats softmax_step(const Tile& tile, int head, int keys, float* scores) {
+HWY_INLINE Floats softmax_step(const Tile& tile, int head, int keys, float factor, float* scores) {
   const Floats none = hn::Set(kFloats, -std::numeric_limits<float>::infinity());
-  const Floats scale = hn::Set(kFloats, tile.scale);
+  const Floats scale = hn::Set(kFloats, factor);
   const Words lane_key = hn::And(hn::Iota(kWords, 0), hn::Set(kWords, kSpan - 1));
   const Floats old_max = hn::Load(kFloats, tile.max + head * kSpan);
 
