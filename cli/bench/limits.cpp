@@ -14,6 +14,7 @@ double CardRates::gather_rate(std::int64_t table_bytes) const {
 std::optional<CardRates> rates_of(std::string_view card_name) {
   if (card_name != "NVIDIA H100 80GB HBM3") return std::nullopt;
   return CardRates{.matmul_flops = 795e12,
+                   .fp8_matmul_flops = 1510e12,
                    .copied_bytes = 3.02e12,
                    .read_bytes = 3.11e12,
                    .gathered_bytes = {7.5e12, 4.9e12, 3.7e12},

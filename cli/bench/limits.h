@@ -19,6 +19,7 @@ inline Limit faster(const Limit& a, const Limit& b) { return b.seconds < a.secon
 /// Rates measured on one model of card, a second.
 struct CardRates {
   double matmul_flops = 0;
+  double fp8_matmul_flops = 0;
   double copied_bytes = 0;
   double read_bytes = 0;
   /// Random 1,152-byte rows gathered into shared memory from 32K, 64K and 128K rows.

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/fp8.h"
 #include "core/half.h"
 
 namespace sparsetile::cli {
@@ -17,6 +18,7 @@ struct QuantileTables {
   std::vector<float> float32 = std::vector<float>(kQuantiles);
   std::vector<std::uint16_t> bfloat16;
   std::vector<std::uint16_t> float16;
+  std::vector<std::uint8_t> e4m3;
 
   QuantileTables() {
     double x = 0;
@@ -33,6 +35,7 @@ struct QuantileTables {
     for (const float value : float32) {
       bfloat16.push_back(float_to_bfloat16(value));
       float16.push_back(float_to_float16(value));
+      e4m3.push_back(float_to_e4m3(value));
     }
   }
 };
@@ -60,6 +63,8 @@ void RandomStream::normal(DType dtype, std::int64_t first, std::int64_t count, v
   static const QuantileTables tables;
   if (dtype == DType::kFloat32) {
     draw(tables.float32, first, std::span(static_cast<float*>(target), count));
+  } else if (dtype == DType::kFloat8E4M3) {
+    draw(tables.e4m3, first, std::span(static_cast<std::uint8_t*>(target), count));
   } else {
     draw(dtype == DType::kBFloat16 ? tables.bfloat16 : tables.float16, first,
          std::span(static_cast<std::uint16_t*>(target), count));

@@ -66,5 +66,6 @@ struct Case {
 // The cases of each family of operations.
 std::vector<Case> prefill_cases();
 std::vector<Case> decode_cases();
+std::vector<Case> selection_cases();
 
 }  // namespace sparsetile::cli

@@ -16,6 +16,9 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 namespace pages {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
+namespace indexer {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
+#include "core/fp8.h"
 #include "core/half.h"
 #include "core/tensor.h"
 
@@ -52,6 +53,19 @@ Dims make_strides(const Dims& shape, Layout layout) {
     if (layout == Layout::kMisaligned) stride += 3;
   }
   return strides;
+}
+
+float load_number(const unsigned char* data, DType dtype, std::int64_t offset) {
+  return dtype == DType::kFloat8E4M3 ? e4m3_to_float(data[offset])
+                                     : load_float(data, dtype, offset);
+}
+
+void store_number(unsigned char* data, DType dtype, std::int64_t offset, float value) {
+  if (dtype == DType::kFloat8E4M3) {
+    data[offset] = float_to_e4m3(value);
+  } else {
+    store_float(data, dtype, offset, value);
+  }
 }
 
 bool all_poison(const std::vector<unsigned char>& bytes) {
@@ -118,11 +132,11 @@ std::int64_t Array::place(std::int64_t position) const {
 }
 
 float Array::get(std::int64_t position) const {
-  return load_float(memory_.data(), dtype(), place(position));
+  return load_number(memory_.data(), dtype(), place(position));
 }
 
 void Array::set(std::int64_t position, float value) {
-  store_float(memory_.data(), dtype(), place(position), value);
+  store_number(memory_.data(), dtype(), place(position), value);
 }
 
 std::int64_t Array::get_integer(std::int64_t position) const {
@@ -139,11 +153,15 @@ void Array::set_integer(std::int64_t position, std::int64_t value) {
   }
 }
 
+void Array::set_byte(std::int64_t position, unsigned char value) {
+  memory_[place(position)] = value;
+}
+
 std::vector<float> Array::row(std::int64_t number) const {
   std::vector<float> values(width());
   std::int64_t at = row_start(number);
   for (float& value : values) {
-    value = load_float(memory_.data(), dtype(), at);
+    value = load_number(memory_.data(), dtype(), at);
     at += column_stride();
   }
   return values;
@@ -152,7 +170,7 @@ std::vector<float> Array::row(std::int64_t number) const {
 void Array::set_row(std::int64_t number, std::span<const float> values) {
   std::int64_t at = row_start(number);
   for (const float value : values) {
-    store_float(memory_.data(), dtype(), at, value);
+    store_number(memory_.data(), dtype(), at, value);
     at += column_stride();
   }
 }

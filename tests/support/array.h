@@ -61,6 +61,8 @@ class Array {
   std::int64_t get_integer(std::int64_t position) const;
   /// Clamps to the type's range.
   void set_integer(std::int64_t position, std::int64_t value);
+  /// For the types of one byte.
+  void set_byte(std::int64_t position, unsigned char value);
 
   std::vector<float> row(std::int64_t number) const;
   void set_row(std::int64_t number, std::span<const float> values);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gpu/kernel_list.h"
+#include "indexer/plan.h"
 #include "mla/plan.h"
 
 namespace sparsetile::test {
@@ -46,6 +47,15 @@ inline constexpr std::array<mla::Variant, 11> kPagedVariants{{
     {DType::kBFloat16, 512, 512, 64, true, PageFormat::kPlain, PageFormat::kFp8V4},
 }};
 
+inline constexpr std::array<indexer::Variant, 6> kIndexerVariants{{
+    {DType::kFloat8E4M3, 1, 32},
+    {DType::kFloat8E4M3, 1, 64},
+    {DType::kFloat8E4M3, 1, 128},
+    {DType::kBFloat16, 2, 64},
+    {DType::kFloat16, 1, 32},
+    {DType::kFloat16, 4, 64},
+}};
+
 /// Every kernel that the tests of the operations can launch.
 inline std::vector<gpu::KernelSpec> test_kernels() {
   std::vector<gpu::KernelSpec> kernels;
@@ -54,6 +64,9 @@ inline std::vector<gpu::KernelSpec> test_kernels() {
   };
   for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant));
   for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant));
+  for (const indexer::Variant& variant : kIndexerVariants) add({indexer::scoring_kernel(variant)});
+  add({indexer::selection_kernel(false)});
+  add(indexer::tuned_kernels());
   add(merge::tuned_kernels());
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());

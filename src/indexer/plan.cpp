@@ -1,0 +1,135 @@
+#include "indexer/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/arithmetic.h"
+#include "core/errors.h"
+#include "core/tensor.h"
+#include "gpu/tensor_map.h"
+
+namespace sparsetile::indexer {
+namespace {
+
+constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
+constexpr std::size_t kWorkspaceAlignment = 256;
+
+/// Smaller boxes are slower than the loads that they would replace.
+constexpr int kMinBoxRows = 4;
+
+constexpr int kMinSamples = 2048;
+constexpr int kColumnsPerSample = 64;
+constexpr int kMaxCapacity = 24576;
+/// Sharing a row costs a few trips to memory, in which a block could read this many scores.
+constexpr int kMinColumnsSaved = 49152;
+constexpr int kMaxSharedRows = 64;
+constexpr int kMinPartColumns = 8192;
+/// The rest of the scratch is for the lists of shared rows.
+constexpr std::int64_t kMaxScoreBytes = kMaxScratchBytes - (std::size_t{16} << 20);
+constexpr std::int64_t kPitchMultiple = 32;
+
+static_assert(kMaxScoreBytes + kMaxSharedRows * (kMaxCapacity + 64) * sizeof(Candidate) <=
+              kMaxScratchBytes);
+static_assert(kMaxColumns == 1 << kPositionBits);
+static_assert(sizeof(ScoreStorage<1>) <= 227 << 10 && sizeof(ScoreStorage<2>) <= 227 << 10);
+
+void check_count(std::string_view operation, std::string_view name, std::int64_t count) {
+  if (count > kMaxCount) {
+    fail<Unsupported>(operation, "there are {} {}, expected at most {} on the GPU", count, name,
+                      kMaxCount);
+  }
+}
+
+/// Room for the candidates of the longest window, unless their number is five standard deviations
+/// above its mean.
+int capacity_for(int k, int samples, int columns) {
+  if (columns <= 2 * kMinSamples) return std::max(columns, 1);
+  const double rank = sample_rank(std::min(k, columns), samples, columns);
+  const double most = (rank + 5 * std::sqrt(rank)) * columns / samples;
+  return std::clamp(static_cast<int>(std::min<double>(most, columns)), samples / 2, kMaxCapacity);
+}
+
+SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std::int64_t k,
+                             std::int64_t pitch, const gpu::DeviceFacts& facts) {
+  SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows), .pitch = pitch};
+  plan.samples = std::clamp(round_up(static_cast<int>(columns) / kColumnsPerSample, kSampleRun),
+                            kMinSamples, 2 * kMaxCapacity);
+  plan.capacity = capacity_for(static_cast<int>(k), plan.samples, static_cast<int>(columns));
+  plan.shared_bytes = static_cast<int>(sizeof(SelectStorage) + plan.capacity * sizeof(Candidate));
+  plan.workspace_bytes = launch_rows * pitch * sizeof(float);
+
+  const std::int64_t parts = std::min(facts.multiprocessors / launch_rows,
+                                      columns / std::max(kMinPartColumns, plan.samples));
+  if (parts < 2 || columns - columns / parts < kMinColumnsSaved || launch_rows > kMaxSharedRows) {
+    return plan;
+  }
+  plan.parts = static_cast<int>(parts);
+  plan.meetings_at = round_up(plan.workspace_bytes, kWorkspaceAlignment);
+  plan.lists_at = round_up(plan.meetings_at + launch_rows * sizeof(Meeting), kWorkspaceAlignment);
+  plan.workspace_bytes = plan.lists_at + launch_rows * plan.capacity * sizeof(Candidate);
+  return plan;
+}
+
+}  // namespace
+
+Variant variant_for(std::string_view operation, const Scoring& scoring) {
+  const DType dtype = scoring.q.dtype;
+  if (dtype == DType::kFloat32) {
+    fail<Unsupported>(operation,
+                      "q is float32, expected float8_e4m3fn, bfloat16 or float16 on the GPU");
+  }
+  if (scoring.head_dim() > kMaxGpuKeyBytes / size_of(dtype)) {
+    fail<Unsupported>(operation, "the head size is {}, expected at most {} for {} on the GPU",
+                      scoring.head_dim(), kMaxGpuKeyBytes / size_of(dtype), to_string(dtype));
+  }
+  check_count(operation, "queries", scoring.rows());
+  check_count(operation, "pages", scoring.keys.pages);
+  if (scoring.block_table) check_count(operation, "sequences", scoring.block_table->shape[0]);
+  const auto bytes = static_cast<unsigned>(scoring.head_dim() * size_of(dtype));
+  return {dtype, static_cast<int>(std::bit_ceil(ceil_div(bytes, unsigned{device::kSlabRowBytes}))),
+          static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
+}
+
+gpu::Grid scoring_grid(const Variant& variant, std::int64_t rows, std::int64_t columns,
+                       const gpu::DeviceFacts& facts) {
+  const std::size_t bytes = variant.slabs == 1   ? sizeof(ScoreStorage<1>)
+                            : variant.slabs == 2 ? sizeof(ScoreStorage<2>)
+                                                 : sizeof(ScoreStorage<kMaxKeySlabs>);
+  const std::int64_t blocks = rows * ceil_div<std::int64_t>(columns, kBlockKeys);
+  return {std::clamp<std::int64_t>(blocks, 1, facts.multiprocessors), static_cast<int>(bytes)};
+}
+
+Tensor key_tensor(const Scoring& scoring) {
+  const pages::Layout& keys = scoring.keys;
+  const int bytes = size_of(scoring.q.dtype);
+  return {keys.data,
+          scoring.q.dtype,
+          {1, 1, keys.pages, keys.page_size, keys.width},
+          {0, 0, keys.page_stride / bytes, keys.row_stride / bytes, keys.column_stride / bytes},
+          scoring.q.device};
+}
+
+int key_box_rows(const Scoring& scoring) {
+  const auto page_size = static_cast<unsigned>(scoring.block_table ? scoring.keys.page_size : 0);
+  const int rows = 1 << std::countr_zero(page_size | kBlockKeys);
+  return rows >= kMinBoxRows && gpu::fits_tensor_map(key_tensor(scoring)) ? rows : 0;
+}
+
+SelectionPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts) {
+  const std::int64_t rows = problem.scores.shape[0] * problem.scores.shape[1];
+  check_count("top_k", "rows", rows);
+  return plan_selection(rows, problem.scores.shape[2], problem.picks.shape[2], 0, facts);
+}
+
+SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
+  const Scoring& scoring = problem.scoring;
+  variant_for("select_tokens", scoring);
+  const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
+  const std::int64_t most_rows = std::min<std::int64_t>(
+      kMaxLaunchRows, kMaxScoreBytes / (pitch * static_cast<std::int64_t>(sizeof(float))));
+  const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
+  return plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);
+}
+
+}  // namespace sparsetile::indexer

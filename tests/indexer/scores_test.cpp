@@ -1,0 +1,152 @@
+// index_scores against float64, and select_tokens against the sorted scores.
+
+#include <array>
+
+#include "core/arithmetic.h"
+#include "core/tensor.h"
+#include "indexer/call.h"
+#include "support/backend.h"
+#include "support/kernel_variants.h"
+
+namespace sparsetile::test {
+namespace {
+
+class Indexer : public BackendTest {
+ protected:
+  static void expect_right(const IndexCase& spec) {
+    SCOPED_TRACE(to_string(spec));
+    IndexCall call(spec);
+    const IndexArguments arguments = call.arguments(device());
+    Array scores = call.new_scores();
+    run_index_scores(arguments, scores);
+    EXPECT_TRUE(call.are_right(scores));
+    Array picks = call.new_picks();
+    run_select_tokens(arguments, picks);
+    EXPECT_TRUE(are_top_k(picks, scores));
+  }
+
+  static IndexCase random_case(std::uint64_t seed) {
+    Random random(seed);
+    const indexer::Variant& variant = kIndexerVariants[seed % kIndexerVariants.size()];
+    const std::int64_t widest = variant.slabs * 128 / size_of(variant.dtype);
+    IndexCase spec{
+        .dtype = !on_gpu() && random.one_in(4) ? DType::kFloat32 : variant.dtype,
+        .form = random.pick({KeyForm::kFlat, KeyForm::kPaged, KeyForm::kRagged}),
+        .queries = random.between(1, 9),
+        .heads = random.between(variant.heads == 32 ? 1 : variant.heads / 2 + 1, variant.heads),
+        .head_dim = random.pick({widest, widest - 16, random.between(widest / 2 + 1, widest)}),
+        .columns = random.between(1, 400),
+        .page_size = random.pick({1, 2, 3, 4, 8, 16, 20, 48, 64, 100, 256}),
+        .top_k = random.pick({1, 7, 100, 2049}),
+        .windows = random.pick(
+            {WindowKind::kNone, WindowKind::kCausal, WindowKind::kRandom, WindowKind::kWild}),
+        .any_layout = !random.one_in(3),
+        .seed = seed};
+    if (spec.form == KeyForm::kFlat) {
+      spec.queries = random.between(1, 20);
+      return spec;
+    }
+    spec.sequences = random.between(1, 3);
+    spec.columns = round_up(spec.columns, spec.page_size);
+    if (spec.dtype == DType::kFloat8E4M3) spec.head_dim = 128;
+    return spec;
+  }
+};
+
+TEST_P(Indexer, RandomCalls) {
+  for (int seed = 0; seed < seeds(24, 120); ++seed) expect_right(random_case(seed));
+}
+
+TEST_P(Indexer, HeadCountsAndPicksWithoutPadding) {
+  for (const std::int64_t heads : {1, 4, 8, 12, 20, 48, 96}) {
+    expect_right({.queries = 3, .heads = heads, .columns = 130, .top_k = heads % 8 == 0 ? 100 : 1});
+  }
+}
+
+TEST_P(Indexer, SpeculativeTokensOverAnyPageSize) {
+  for (const std::int64_t queries : {3, 5}) {
+    for (const std::int64_t page_size : {1, 16, 256}) {
+      expect_right({.form = KeyForm::kPaged,
+                    .sequences = 2,
+                    .queries = queries,
+                    .page_size = page_size,
+                    .windows = WindowKind::kCausal});
+    }
+  }
+}
+
+TEST_P(Indexer, LongRowsGoRoundTheRingOfKeys) {
+  const std::int64_t columns = 64 * seeds(100, 400);
+  expect_right({.form = KeyForm::kPaged, .columns = columns, .top_k = 200});
+  expect_right({.queries = 7, .heads = 33, .columns = columns / 2 + 1, .top_k = 2049});
+}
+
+TEST_P(Indexer, MoreRowsThanOneLaunchTakes) {
+  for (const KeyForm form : {KeyForm::kPaged, KeyForm::kRagged}) {
+    // Empty windows keep it quick.
+    IndexCall call({.form = form,
+                    .sequences = 3,
+                    .queries = 700,
+                    .heads = 1,
+                    .columns = 16,
+                    .page_size = 8,
+                    .top_k = 3,
+                    .windows = WindowKind::kRandom});
+    for (std::int64_t row = 0; row < 2030; ++row) {
+      if (row % 101 != 0) call.ends.set_integer(row, 0);
+    }
+    IndexArguments arguments = call.arguments(device());
+    Array scores = call.new_scores();
+    run_index_scores(arguments, scores);
+    EXPECT_TRUE(call.are_right(scores));
+    if (seeds(0, 1) == 0) return;  // The model is slow to start a block for each row.
+    Array picks = call.new_picks();
+    run_select_tokens(arguments, picks);
+    EXPECT_TRUE(are_top_k(picks, scores));
+  }
+}
+
+TEST_P(Indexer, EmptyExtents) {
+  expect_right({.queries = 0});
+  expect_right({.form = KeyForm::kPaged, .sequences = 0});
+  expect_right({.queries = 2, .columns = 0});
+  expect_right({.form = KeyForm::kPaged, .queries = 2, .columns = 0});
+  expect_right({.queries = 2, .heads = 0, .columns = 70});
+  expect_right({.queries = 2, .head_dim = 0, .columns = 70});
+  expect_right({.queries = 2, .columns = 70, .top_k = 0});
+}
+
+TEST_P(Indexer, ARowsBitsDoNotDependOnItsBatch) {
+  for (const std::int64_t heads : {32, 64, 128}) {
+    IndexCall call({.queries = 7, .heads = heads, .columns = 200});
+    const IndexArguments all = call.arguments(device());
+    Array together = call.new_scores();
+    run_index_scores(all, together);
+    for (const std::int64_t row : {1, 6}) {
+      Array alone(DType::kFloat32, {1, 200}, Layout::kContiguous, Array::Role::kResult);
+      run_index_scores({slice(all.q, 0, row), all.k, slice(all.weights, 0, row), all.options},
+                       alone);
+      EXPECT_EQ(alone.row(0), together.row(row)) << heads << " heads, row " << row;
+    }
+  }
+}
+
+TEST_P(Indexer, WindowsAreRightWithoutTheFill) {
+  IndexCall call({.queries = 5, .windows = WindowKind::kRandom});
+  IndexArguments arguments = call.arguments(device());
+  Array filled = call.new_scores();
+  run_index_scores(arguments, filled);
+  arguments.options.fill_outside = false;
+  Array bare = call.new_scores();
+  run_index_scores(arguments, bare);
+  for (std::int64_t row = 0; row < 5; ++row) {
+    for (std::int64_t i = call.starts.get_integer(row); i < call.ends.get_integer(row); ++i) {
+      ASSERT_EQ(bare.get(row * 256 + i), filled.get(row * 256 + i));
+    }
+  }
+}
+
+SPARSETILE_TEST_ON(Indexer, Backend::kCpu, Backend::kGpu);
+
+}  // namespace
+}  // namespace sparsetile::test
