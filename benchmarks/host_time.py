@@ -14,7 +14,11 @@ from functools import partial
 import torch
 
 import sparsetile as st
-from sparsetile.compat.flash_mla import flash_mla_sparse_fwd
+from sparsetile.compat.flash_mla import (
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+)
 
 ROUNDS = 200
 CALLS = 20
@@ -40,6 +44,27 @@ def inputs(queries: int, picks: int, device: str) -> tuple[torch.Tensor, ...]:
     return q, kv, indices
 
 
+def decode_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
+    """One token a sequence, over 4,096 tokens in FP8 pages of 64."""
+    zeros = partial(torch.zeros, device=device)
+    latents = st.Pages(zeros(64, 64, 1, 656, dtype=torch.uint8), "fp8_v32")
+    keys = st.Pages(zeros(64, 64, 1, 132, dtype=torch.uint8), "fp8_index")
+    table, slots = zeros(batch, 64, dtype=torch.int32), zeros(batch, dtype=torch.int32)
+    q, lengths = zeros(batch, 1, 16, 576, dtype=torch.bfloat16), slots + 4096
+    scoring = zeros(batch, 1, 64, 128, dtype=torch.float8_e4m3fn), keys, zeros(batch, 1, 64)
+    picks = st.select_tokens(*scoring, 2048, block_table=table)
+    flash = q, latents.data, None, None, 512, *get_mla_metadata()
+    return {
+        "Pages.write": partial(latents.write, slots, q[:, 0, 0]),
+        "select_tokens": partial(st.select_tokens, *scoring, 2048, block_table=table),
+        "sparse_mla, pages": partial(st.sparse_mla, q, latents, picks, block_table=table),
+        "dense_mla": partial(st.dense_mla, q, latents, table, lengths),
+        "flash_mla_with_kvcache": partial(
+            flash_mla_with_kvcache, *flash, is_fp8_kvcache=True, indices=picks
+        ),
+    }
+
+
 def calls(device: str) -> dict[str, Callable[[], object]]:
     small = inputs(8, 2048, device) if device == "cuda" else inputs(0, 0, device)
     state = st.sparse_mla(*small)
@@ -48,6 +73,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         "sparse_mla, out=": partial(st.sparse_mla, *small, out=state[0]),
         "flash_mla_sparse_fwd": partial(flash_mla_sparse_fwd, *small, 0.04),
         "merge_states of 2": partial(st.merge_states, [state, state]),
+        **decode_calls(len(small[0]), device),
         "torch.add, for scale": partial(torch.add, state[0], state[0]),
     }
     if device == "cuda":

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
+from sparsetile._indexer import index_scores, select_tokens, top_k
 from sparsetile._merge import merge_states
 from sparsetile._mla import Source, dense_mla, sparse_mla
 from sparsetile._pages import Pages
@@ -19,11 +20,14 @@ __all__ = [
     "Unsupported",
     "__version__",
     "dense_mla",
+    "index_scores",
     "info",
     "merge_states",
     "precompile",
+    "select_tokens",
     "set_threads",
     "sparse_mla",
+    "top_k",
 ]
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ import torch
 
 from sparsetile._arrays import torch_kind
 from sparsetile._errors import InvalidArgument, wrong_type
+from sparsetile._indexer import INDEX_SCORES, SELECT_TOKENS, TOP_K
 from sparsetile._merge import MERGE_STATES
 from sparsetile._mla import DENSE_MLA, SPARSE_MLA
 from sparsetile._operation import Array, Arrays, Operation, Scalars
@@ -42,6 +43,9 @@ _define(
 _define(DENSE_MLA, f"Tensor(a!) out, Tensor(b!) lse, {_MLA}, {_PAGES}")
 _define(WRITE_PAGES, f"Tensor(a!) pages, {_PAGES}")
 _define(READ_PAGES, f"Tensor(a!) out, {_PAGES}")
+_define(INDEX_SCORES, f"Tensor(a!) out, {_PAGES}, bool fill_outside")
+_define(SELECT_TOKENS, f"Tensor(a!) out, {_PAGES}, SymInt top_k")
+_define(TOP_K, "Tensor(a!) out, SymInt k")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
 
 
