@@ -96,7 +96,7 @@ struct Kernels {
   void (*widen)(DType dtype, const void* from, std::int64_t count, float* to);
   /// Stores `factor * from`, rounded to nearest even.
   void (*narrow)(const float* from, float factor, std::int64_t count, DType dtype, void* to);
-  /// Stores `scale * from`, which is e4m3, as bfloat16. 16 divides `count`.
+  /// Stores `scale * from`, which is e4m3, as bfloat16. 32 divides `count`.
   void (*dequantise)(const std::uint8_t* from, float scale, int count, std::uint16_t* to);
   /// `sum += factor * row`
   void (*add_scaled)(const float* row, float factor, std::int64_t count, float* sum);

@@ -32,7 +32,7 @@ std::int64_t KeyList::visible_rows(const Problem& problem) const {
   std::int64_t visible = source_.rows();
   if (source_.kv_lengths) {
     visible = std::clamp<std::int64_t>(integer_at(*source_.kv_lengths, sequence), 0, visible);
-    if (source_.causal) visible -= count - 1 - position;
+    if (source_.causal) visible -= std::max<std::int64_t>(count - 1 - position, 0);
   } else if (source_.causal) {
     const std::int64_t offset =
         problem.q_offsets ? integer_at(*problem.q_offsets, sequence) : problem.q_offset;

@@ -20,7 +20,7 @@ inline constexpr std::int64_t kMaxPosition = std::int64_t{1} << 62;
 /// An index names a row of a tensor, a slot of pages, or with a block table a position in the
 /// query's sequence; a position whose table entry is out of range is absent. dense_mla has no
 /// indices: a query at position s of n sees the first clamp(kv_lengths[b], 0, rows()) positions,
-/// less n - 1 - s if causal.
+/// less max(n - 1 - s, 0) if causal.
 struct Source {
   std::variant<Tensor, pages::Layout> kv;  // [B, N, G, D], or pages
   std::optional<Tensor> indices{};         // [B, S, G, K]

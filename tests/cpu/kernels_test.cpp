@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/fp8.h"
 #include "core/half.h"
 #include "cpu/threads.h"
 #include "mla/call.h"
@@ -85,7 +86,7 @@ TEST_P(CpuKernels, ScoresOfAWideRangeMatchTheReference) {
 
 TEST_P(CpuKernels, BitsDoNotDependOnThreadsOrStrides) {
   for (const DType dtype : kTypes) {
-    Case spec{.dtype = dtype, .queries = 1, .group_heads = 75, .picks = 150};
+    Case spec{.dtype = dtype, .queries = 1, .group_heads = 75, .keys = 700, .picks = 600};
     cpu::set_threads(1);
     const std::vector<unsigned char> expected = result_bits(spec);
     for (const int threads : {3, 7, 32}) {
@@ -121,6 +122,21 @@ TEST_P(CpuKernels, EverySixteenBitNumberWidensExactly) {
     cpu::current_kernels().widen(dtype, bits.data(), std::ssize(bits), wide.data());
     for (std::int64_t i = 0; i < std::ssize(bits); ++i) {
       ASSERT_TRUE(same_number(wide[i], load_float(bits.data(), dtype, i))) << bits[i];
+    }
+  }
+}
+
+TEST_P(CpuKernels, EveryE4m3NumberDequantisesAsTheScalarConversionsDo) {
+  std::vector<std::uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), std::uint8_t{0});
+  std::vector<std::uint16_t> bits(codes.size());
+  for (const float scale : {1.0F, 0x1p-13F, -4.0F, 0.37F, 0.0F, 0x1p-117F, 0x1p-118F, 0x1p-127F,
+                            0x1p119F, 0x1p120F, kInfinity, std::bit_cast<float>(0xFFFFFFFFU)}) {
+    cpu::current_kernels().dequantise(codes.data(), scale, 256, bits.data());
+    for (const std::uint8_t code : codes) {
+      ASSERT_TRUE(same_number(bfloat16_to_float(bits[code]),
+                              rounded_to(DType::kBFloat16, e4m3_to_float(code) * scale)))
+          << +code << " times " << scale;
     }
   }
 }

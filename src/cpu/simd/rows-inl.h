@@ -7,6 +7,7 @@
 #define SPARSETILE_CPU_SIMD_ROWS_INL_H
 #endif
 
+#include <bit>
 #include <cstring>
 
 #include "core/half.h"
@@ -62,7 +63,33 @@ inline void narrow(const float* from, float factor, std::int64_t count, DType dt
   for (; i < count; ++i) bits[i] = float_to_float16(factor * from[i]);
 }
 
+/// For a power of two whose products with e4m3 are all normal bfloat16, which need no rounding.
+inline void shift_e4m3(const std::uint8_t* from, int biased_exponent, int count,
+                       std::uint16_t* to) {
+  constexpr hn::ScalableTag<std::int16_t> kShorts;
+  constexpr hn::Rebind<std::uint8_t, hn::ScalableTag<std::int16_t>> kBytes;
+  const auto all = [&](int value) { return hn::Set(kShorts, static_cast<std::int16_t>(value)); };
+  const auto of_code_one = all((biased_exponent - 9) << 7);
+  for (int i = 0; i < count; i += static_cast<int>(hn::Lanes(kShorts))) {
+    const auto bits = hn::PromoteTo(kShorts, hn::LoadU(kBytes, from + i));
+    const auto code = hn::And(bits, all(0x7F));
+    // From code 1 the result's bits rise along four lines, which meet at codes 2, 4 and 8.
+    const auto rise =
+        hn::Min(hn::Min(hn::Sub(hn::ShiftLeft<7>(code), all(128)), hn::ShiftLeft<6>(code)),
+                hn::Min(hn::Add(hn::ShiftLeft<5>(code), all(128)),
+                        hn::Add(hn::ShiftLeft<4>(code), all(256))));
+    const auto number = hn::IfThenZeroElse(hn::Eq(code, all(0)), hn::Add(of_code_one, rise));
+    const auto magnitude = hn::IfThenElse(hn::Eq(code, all(0x7F)), all(0x7FFF), number);
+    hn::StoreU(hn::OrAnd(magnitude, hn::ShiftLeft<8>(bits), all(0x8000)), kShorts,
+               reinterpret_cast<std::int16_t*>(to + i));
+  }
+}
+
 inline void dequantise(const std::uint8_t* from, float scale, int count, std::uint16_t* to) {
+  const auto scale_bits = std::bit_cast<std::uint32_t>(scale);
+  if (scale_bits << 9 == 0 && scale >= 0x1p-117F && scale <= 0x1p119F) {
+    return shift_e4m3(from, static_cast<int>(scale_bits >> 23), count, to);
+  }
   constexpr hn::Rebind<std::uint8_t, hn::ScalableTag<float>> kBytes;
   constexpr hn::ScalableTag<std::int32_t> kSigned;
   const Words magnitude_bits = hn::Set(kWords, 0x7F);
