@@ -67,5 +67,6 @@ struct Case {
 std::vector<Case> prefill_cases();
 std::vector<Case> decode_cases();
 std::vector<Case> selection_cases();
+std::vector<Case> attention_cases();
 
 }  // namespace sparsetile::cli
