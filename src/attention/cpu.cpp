@@ -57,13 +57,14 @@ class Worker {
     KeyTile tile = find_tile(task, begin, *rows);
     if (tile.listed == 0) return;
     cpu::Prefetcher(rows->all(), rows->row_bytes(), 1).finish();
-    set_queries(task);
+    attention_.set_queries(addresses(task, problem_.q));
     while (tile.listed != 0) {
       attention_.clear();
       const std::int64_t segment = tile.first / kSegmentKeys;
       while (tile.listed != 0 && tile.first / kSegmentKeys == segment) {
         const KeyTile next = find_tile(task, tile.first + cpu::kTileKeys, *upcoming);
-        add_tile(task, tile, *rows, upcoming->all());
+        const bool last = next.listed == 0;
+        add_tile(task, tile, *rows, last ? addresses(task, problem_.out) : upcoming->all());
         tile = next;
         std::swap(rows, upcoming);
       }
@@ -72,12 +73,11 @@ class Worker {
   }
 
  private:
-  void set_queries(const Task& task) {
-    std::array<const void*, Tasks::kMaxRows> queries{};
+  cpu::Rows addresses(const Task& task, const Tensor& tensor) {
     for (int row = 0; row < task.rows(); ++row) {
-      queries[row] = cpu::address_of(problem_.q, task.offset(problem_.q, row));
+      addresses_[row] = cpu::address_of(tensor, task.offset(tensor, row));
     }
-    attention_.set_queries(cpu::Rows(queries).first(task.rows()));
+    return cpu::Rows(addresses_).first(task.rows());
   }
 
   KeyTile find_tile(const Task& task, std::int64_t from, KeyRows& rows) const {
@@ -133,6 +133,7 @@ class Worker {
   Masks masks_;
   std::optional<mask::Evaluator> score_;
   std::array<KeyRows, 2> rows_;
+  std::array<const void*, Tasks::kMaxRows> addresses_{};
   cpu::Totals totals_;
 };
 

@@ -36,12 +36,8 @@ class KeyRows {
   cpu::RowFormat key_format() const { return cpu::RowFormat::of(problem_.k); }
   cpu::RowFormat value_format() const { return cpu::RowFormat::of(problem_.v); }
 
-  /// How much of each row is worth fetching ahead.
   std::int64_t row_bytes() const {
-    const auto bytes = [](const cpu::RowFormat& format) {
-      return (format.step == 1 ? format.size : 1) * size_of(format.dtype);
-    };
-    return std::max(bytes(key_format()), bytes(value_format()));
+    return std::max(key_format().contiguous_bytes(), value_format().contiguous_bytes());
   }
 
  private:

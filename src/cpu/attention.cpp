@@ -1,7 +1,6 @@
 #include "cpu/attention.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 #include <numeric>
 
@@ -28,28 +27,24 @@ RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
       padded_heads_(round_up(shape.max_heads, kernels.layout.panel_heads)),
       keys_(std::max(words_, format_.words(columns_))),
       values_(columns_),
+      pairs_(columns_),
       queries_(padded_heads_ * words_),
       zeros_(std::max(words_, columns_)),
       max_(padded_heads_ * kernels.layout.span),
       sum_(padded_heads_ * kernels.layout.span),
-      out_(shape.max_heads * values_.stride) {}
-
-void RowAttention::pack_query(int head, const void* query) {
-  const auto [span, panel_heads, slab_columns] = kernels_.layout;
-  float* words = keys_.staged.data();  // Padded with zeros, as a query is.
-  format_.load(shape_.query, query, words);
-  const int place = head % panel_heads;
-  float* to = queries_.data() + (head - place) * words_ + place * span;
-  for (int i = 0; i < span; ++i) {
-    for (std::int64_t word = 0; word < words_; word += span) {
-      to[word * panel_heads + i] = words[word + i];
-    }
-  }
+      out_(shape.max_heads * values_.stride) {
+  for (int row = 0; row < kTileKeys; ++row)
+    pairs_.rows[row] = pairs_.staged.data() + row * pairs_.stride;
 }
 
 void RowAttention::set_queries(Rows queries) {
   heads_ = static_cast<int>(queries.size());
-  for (int head = 0; head < heads_; ++head) pack_query(head, queries[head]);
+  Prefetcher(queries, shape_.query.contiguous_bytes(), 1).finish();
+  float* words = keys_.staged.data();  // Padded with zeros, as a query is.
+  for (int head = 0; head < heads_; ++head) {
+    format_.load(shape_.query, queries[head], words);
+    kernels_.pack_query(words, words_, head, queries_.data());
+  }
 }
 
 void RowAttention::clear() {
@@ -62,8 +57,7 @@ void RowAttention::clear() {
 // The products read `words` of each row: where it lies if they can, unless `copy` is set.
 void RowAttention::prepare(const RowFormat& format, Rows rows, std::int64_t words, bool copy,
                            Operands& operands) const {
-  const bool in_place =
-      !copy && format_.matches(format) && format.size == words * (format_.pairs() ? 2 : 1);
+  const bool in_place = !copy && format_.matches(format) && format.size == format_.numbers(words);
   for (int key = 0; key < std::ssize(rows); ++key) {
     float* staged = operands.staged.data() + key * operands.stride;
     if (!in_place) format_.load(format, rows[key], staged);
@@ -81,7 +75,12 @@ void RowAttention::add(const Step& step) {
     // One head's rows often lie a power of two apart, and would evict each other between panels.
     const bool copy = heads_ > panel_heads;
     prepare(step.key_format, step.keys, words_, copy, keys_);
-    prepare(step.value_format, step.values, format_.words(columns_), copy, values_);
+    prepare(step.value_format, step.values, format_.words(columns_), copy && !format_.pairs(),
+            values_);
+  }
+  if (pairs_values_once()) {
+    kernels_.pair_values(values_.rows.data(), round_up<int>(step.keys.size(), kKeyMultiple),
+                         columns_, pairs_.staged.data(), pairs_.stride);
   }
   const int most = heads_ <= kTileHeads ? kTileHeads : kTileHeads / panel_heads * panel_heads;
   const std::size_t share = ceil_div<std::size_t>(step.upcoming.size(), ceil_div(heads_, most));
@@ -112,6 +111,7 @@ void RowAttention::add_heads(const Step& step, int first, int heads, Rows upcomi
       .words = words_,
       .keys = &keys_.rows[begin],
       .values = &values_.rows[begin],
+      .value_pairs = pairs_values_once() ? &pairs_.rows[begin / 2] : nullptr,
       .count = end - begin,
       .columns = columns_,
       .scale = step.scale,

@@ -70,7 +70,7 @@ class RowAttention {
     std::array<const void*, kTileKeys> rows{};
   };
 
-  void pack_query(int head, const void* query);
+  bool pairs_values_once() const { return format_.pairs() && heads_ > kTileHeads; }
   void prepare(const RowFormat& format, Rows rows, std::int64_t words, bool copy,
                Operands& operands) const;
   void add_heads(const Step& step, int first, int heads, Rows upcoming);
@@ -85,6 +85,7 @@ class RowAttention {
 
   Operands keys_;
   Operands values_;
+  Operands pairs_;
   AlignedFloats queries_;
   AlignedFloats zeros_;
   AlignedFloats max_;

@@ -47,8 +47,10 @@ double multiply_add_burst(int rounds) {
 constexpr Kernels kKernels{
     .name = {},
     .layout = {.span = kSpan, .panel_heads = kPanelHeads, .slab_columns = kSlabColumns},
+    .pack_query = pack_query,
     .attend_float32 = attend<Float32Words>,
     .attend_bfloat16 = nullptr,
+    .pair_values = nullptr,
     .widen = widen,
     .narrow = narrow,
     .dequantise = dequantise,
@@ -95,6 +97,7 @@ std::vector<Kernels> detect_kernels() {
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
       Kernels kernels = N_AVX3::kKernels;
       kernels.attend_bfloat16 = N_AVX3::attend<N_AVX3::BFloat16Words>;
+      kernels.pair_values = N_AVX3::pair_values;
       kernels.index_bfloat16 = N_AVX3::index_scores<N_AVX3::BFloat16Words>;
       kernels.e4m3_to_bfloat16 = N_AVX3::e4m3_to_bfloat16;
       add("AVX-512 BF16", kernels);

@@ -32,6 +32,8 @@ struct Tile {
   std::int64_t words;
   const void* const* keys;    // rows of `words` words
   const void* const* values;  // rows of `columns` numbers
+  /// For bfloat16: `values` after `Kernels::pair_values`, or null to have them paired on the way.
+  const void* const* value_pairs;
   int count;
   std::int64_t columns;
 
@@ -89,9 +91,14 @@ struct Kernels {
   std::string_view name;
   TileLayout layout;
 
+  /// Puts a head's `count` words into `Tile::queries`.
+  void (*pack_query)(const float* words, std::int64_t count, int head, float* queries);
   void (*attend_float32)(const Tile& tile);
   /// Null unless the processor's bfloat16 dot product beats float32.
   void (*attend_bfloat16)(const Tile& tile);
+  /// Makes `keys / 2` rows of words, `stride` apart, for `attend_bfloat16`.
+  void (*pair_values)(const void* const* rows, int keys, std::int64_t columns, float* pairs,
+                      std::int64_t stride);
 
   void (*widen)(DType dtype, const void* from, std::int64_t count, float* to);
   /// Stores `factor * from`, rounded to nearest even.
@@ -110,8 +117,7 @@ struct Kernels {
   void (*index_float32)(const IndexTile& tile);
   void (*index_bfloat16)(const IndexTile& tile);
 
-  /// Copies the scores above `bar` and their positions in order, and gives their count. It may
-  /// write as many entries as there are scores.
+  /// Copies the scores above `bar` and their positions in order, and gives their count.
   int (*keep_above)(std::span<const float> scores, std::uint32_t first_position, float bar,
                     float* kept, std::uint32_t* positions);
   int (*count_at_least)(std::span<const float> scores, float bar);

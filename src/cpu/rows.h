@@ -23,6 +23,9 @@ struct RowFormat {
   std::int64_t size;
   std::int64_t step;
 
+  /// How much of a row is worth fetching ahead.
+  std::int64_t contiguous_bytes() const { return (step == 1 ? size : 1) * size_of(dtype); }
+
   static RowFormat of(const Tensor& tensor) {
     return {.dtype = tensor.dtype, .size = tensor.shape.back(), .step = tensor.strides.back()};
   }

@@ -24,7 +24,6 @@ class Totals {
     return {heads_[head].max, heads_[head].denominator, &numerators_[head * value_dim_]};
   }
 
-  /// Merging into fresh totals changes no bit of `part`.
   template <class Part>
   void merge(const Kernels& kernels, const Part& part) {
     for (int head = 0; head < std::ssize(heads_); ++head) {
@@ -32,6 +31,11 @@ class Totals {
       if (more.denominator == 0) continue;
       Sums& total = heads_[head];
       float* numerators = &numerators_[head * value_dim_];
+      if (total.denominator == 0) {
+        std::copy_n(more.numerators, value_dim_, numerators);
+        total = {more.max, more.denominator, nullptr};
+        continue;
+      }
       if (more.max > total.max) {
         const float decay = std::exp(total.max - more.max);
         kernels.narrow(numerators, decay, value_dim_, DType::kFloat32, numerators);

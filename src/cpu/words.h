@@ -19,6 +19,7 @@ class WordFormat {
 
   bool pairs() const { return pairs_; }
   std::int64_t words(std::int64_t numbers) const { return pairs_ ? (numbers + 1) / 2 : numbers; }
+  std::int64_t numbers(std::int64_t words) const { return pairs_ ? 2 * words : words; }
 
   /// Whether a row already consists of words.
   bool matches(const RowFormat& format) const {

@@ -105,8 +105,17 @@ void Scorer::stage(const KeyTile& tile) {
     }
   }
   if (key_format_.size == 0) return;
-  for (int i = 0; i < tile.present; ++i) {
-    format_.load(key_format_, tile.rows[i], keys_.data() + tile.places[i] * words_);
+  // Rows that follow each other without padding are converted as one.
+  const bool joinable = key_format_.step == 1 && key_format_.size == format_.numbers(words_);
+  const std::int64_t row_bytes = key_format_.contiguous_bytes();
+  for (int first = 0, end = 0; first < tile.present; first = end) {
+    for (end = first + 1; joinable && end < tile.present; ++end) {
+      const void* next = static_cast<const std::byte*>(tile.rows[end - 1]) + row_bytes;
+      if (tile.rows[end] != next || tile.places[end] != tile.places[end - 1] + 1) break;
+    }
+    cpu::RowFormat run = key_format_;
+    run.size *= end - first;
+    format_.load(run, tile.rows[first], keys_.data() + tile.places[first] * words_);
   }
 }
 
@@ -124,7 +133,7 @@ std::span<const float> Scorer::score(int row, const KeyTile& tile, const Columns
         .count = static_cast<int>(columns.size()),
         .scores = scores_.data() + first,
         .upcoming = upcoming,
-        .upcoming_bytes = key_format_.size * size_of(key_format_.dtype),
+        .upcoming_bytes = key_format_.contiguous_bytes(),
     });
   }
   for (const Columns& absent : tile.absent) {
@@ -144,7 +153,7 @@ void Scorer::scan(const RowBlock& block, std::span<const Columns> windows, const
   for (; tile->columns.size() > 0; std::swap(tile, next)) {
     locate(block.sequence, next_tile(windows, tile->columns.end), *next);
     stage(*tile);
-    auto upcoming = std::span(next->rows).first(key_format_.step == 1 ? next->present : 0);
+    auto upcoming = std::span(next->rows).first(next->present);
     for (int row = 0; row < block.rows; ++row) {
       const Columns columns = windows[row].within(tile->columns);
       if (columns.size() == 0) continue;

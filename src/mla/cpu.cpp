@@ -166,8 +166,7 @@ class Worker {
 
   static std::int64_t row_bytes(const Source& source) {
     if (source.format() != PageFormat::kPlain) return pages::fp8_format(source.format()).row_bytes;
-    const cpu::RowFormat format = row_format(source);
-    return (format.step == 1 ? format.size : 1) * size_of(format.dtype);
+    return row_format(source).contiguous_bytes();
   }
 
   void add_tile(const Source& source, std::size_t first, std::size_t end) {

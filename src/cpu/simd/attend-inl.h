@@ -7,6 +7,8 @@
 #define SPARSETILE_CPU_SIMD_ATTEND_INL_H
 #endif
 
+#include <cstring>
+
 #include "core/arithmetic.h"
 #include "cpu/simd/logits-inl.h"
 #include "cpu/simd/products-inl.h"
@@ -38,6 +40,34 @@ struct Float32Words {
 
 #if HWY_TARGET == HWY_AVX3
 
+/// Joins the bfloat16 of rows `i` and `i + kSpan` into words, for a slab from `column` on.
+HWY_INLINE void pair_slab(const void* const* rows, int keys, std::int64_t column, float* pairs,
+                          std::int64_t stride) {
+  // Word i takes number i of the first vector (0 to 31) and of the second (32 to 63).
+  const Words both = hn::Set(kWords, 0x10001);
+  const Words lower = hn::Add(hn::Mul(hn::Iota(kWords, 0), both), hn::Set(kWords, 32 << 16));
+  const Words upper = hn::Add(lower, hn::ShiftLeft<4>(both));
+  for (int pair = 0; pair < keys / 2; ++pair, pairs += stride) {
+    const int key = pair / kSpan * 2 * kSpan + pair % kSpan;
+    const auto* first = static_cast<const std::uint16_t*>(rows[key]) + column;
+    const auto* second = static_cast<const std::uint16_t*>(rows[key + kSpan]) + column;
+    SPARSETILE_UNROLL
+    for (int at = 0; at < kSlabColumns; at += 2 * kLanes) {
+      const __m512i a = _mm512_loadu_si512(first + at);
+      const __m512i b = _mm512_loadu_si512(second + at);
+      _mm512_store_si512(pairs + at, _mm512_permutex2var_epi16(a, lower.raw, b));
+      _mm512_store_si512(pairs + at + kLanes, _mm512_permutex2var_epi16(a, upper.raw, b));
+    }
+  }
+}
+
+inline void pair_values(const void* const* rows, int keys, std::int64_t columns, float* pairs,
+                        std::int64_t stride) {
+  for (std::int64_t column = 0; column < columns; column += kSlabColumns) {
+    pair_slab(rows, keys, column, pairs + column, stride);
+  }
+}
+
 /// A word is two bfloat16: neighbours in a query or a key, and for weights and values, the same
 /// place in keys `i` and `i + kSpan`. Needs AVX512-BF16.
 class BFloat16Words {
@@ -45,7 +75,7 @@ class BFloat16Words {
   static constexpr int kNumbers = 2;
 
   BFloat16Words() {
-    for (int pair = 0; pair < kTileKeys / 2; ++pair) rows_[pair] = pairs_[pair];
+    for (int pair = 0; pair < kTileKeys / 2; ++pair) rows_[pair] = pairs_ + pair * kSlabColumns;
   }
 
   // An intrinsic would need a target of its own, which Highway 1.0.3 lacks.
@@ -67,31 +97,27 @@ class BFloat16Words {
   }
 
   HWY_INLINE Slab slab(const Tile& tile, int keys, std::int64_t column) {
-    // Word i takes number i of the first vector (0 to 31) and of the second (32 to 63).
-    const Words both = hn::Set(kWords, 0x10001);
-    const Words lower = hn::Add(hn::Mul(hn::Iota(kWords, 0), both), hn::Set(kWords, 32 << 16));
-    const Words upper = hn::Add(lower, hn::ShiftLeft<4>(both));
-    for (int pair = 0; pair < keys / 2; ++pair) {
-      const int key = pair / kSpan * 2 * kSpan + pair % kSpan;
-      const auto* first = static_cast<const std::uint16_t*>(tile.values[key]) + column;
-      const auto* second = static_cast<const std::uint16_t*>(tile.values[key + kSpan]) + column;
-      SPARSETILE_UNROLL
-      for (int at = 0; at < kSlabColumns; at += 2 * kLanes) {
-        const __m512i a = _mm512_loadu_si512(first + at);
-        const __m512i b = _mm512_loadu_si512(second + at);
-        _mm512_store_si512(pairs_[pair] + at, _mm512_permutex2var_epi16(a, lower.raw, b));
-        _mm512_store_si512(pairs_[pair] + at + kLanes, _mm512_permutex2var_epi16(a, upper.raw, b));
-      }
+    if (tile.value_pairs != nullptr) {
+      return {.rows = tile.value_pairs, .first_word = column, .count = keys / 2};
     }
+    pair_slab(tile.values, keys, column, pairs_, kSlabColumns);
     return {.rows = rows_, .first_word = 0, .count = keys / 2};
   }
 
  private:
-  HWY_ALIGN float pairs_[kTileKeys / 2][kSlabColumns];
+  HWY_ALIGN float pairs_[kTileKeys / 2 * kSlabColumns];
   const void* rows_[kTileKeys / 2];
 };
 
 #endif
+
+inline void pack_query(const float* words, std::int64_t count, int head, float* queries) {
+  const int place = head % kPanelHeads;
+  float* to = queries + (head - place) * count + place * kSpan;
+  for (std::int64_t word = 0; word < count; word += kSpan) {
+    std::memcpy(to + word * kPanelHeads, words + word, kSpan * sizeof *words);
+  }
+}
 
 template <class Operands>
 void attend(const Tile& tile) {

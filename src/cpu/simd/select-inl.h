@@ -7,6 +7,8 @@
 #define SPARSETILE_CPU_SIMD_SELECT_INL_H
 #endif
 
+#include <bit>
+
 #include "cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -14,23 +16,28 @@ namespace sparsetile::cpu::HWY_NAMESPACE {
 
 inline int keep_above(std::span<const float> scores, std::uint32_t first_position, float bar,
                       float* kept, std::uint32_t* positions) {
-  std::size_t count = 0;
-  std::size_t i = 0;
-  Words here = hn::Iota(kWords, first_position);
-  for (; i + kLanes <= scores.size(); i += kLanes) {
-    const Floats values = hn::LoadU(kFloats, scores.data() + i);
-    const auto above = hn::Gt(values, hn::Set(kFloats, bar));
-    hn::StoreU(hn::Compress(values, above), kFloats, kept + count);
-    hn::StoreU(hn::Compress(here, hn::RebindMask(kWords, above)), kWords, positions + count);
-    count += hn::CountTrue(kFloats, above);
-    here = hn::Add(here, hn::Set(kWords, kLanes));
-  }
-  for (; i < scores.size(); ++i) {
+  constexpr int kRun = 64;
+  int count = 0;
+  const auto keep = [&](std::size_t i) {
     kept[count] = scores[i];
-    positions[count] = first_position + i;
-    count += scores[i] > bar ? 1 : 0;
+    positions[count++] = first_position + i;
+  };
+  std::size_t first = 0;
+  for (; first + kRun <= scores.size(); first += kRun) {
+    std::uint64_t above = 0;
+    SPARSETILE_UNROLL
+    for (int at = 0; at < kRun; at += kLanes) {
+      const Floats values = hn::LoadU(kFloats, scores.data() + first + at);
+      std::uint8_t bytes[8] = {};
+      hn::StoreMaskBits(kFloats, hn::Gt(values, hn::Set(kFloats, bar)), bytes);
+      above |= (bytes[0] | std::uint64_t{bytes[1]} << 8) << at;
+    }
+    for (; above != 0; above &= above - 1) keep(first + std::countr_zero(above));
   }
-  return static_cast<int>(count);
+  for (; first < scores.size(); ++first) {
+    if (scores[first] > bar) keep(first);
+  }
+  return count;
 }
 
 // The compiler vectorises this for the target.

@@ -6,25 +6,25 @@
 #endif
 
 #include <limits>
+#include <numbers>
 
 #include "cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sparsetile::cpu::HWY_NAMESPACE {
 
-/// e ** x for x <= 0, within 3 ulp. It is exactly 1 at 0, and 0 where it would be subnormal.
+/// e ** x for x <= 0, within 2 ** -22. It is exactly 1 at 0, and 0 where it would be subnormal.
 HWY_INLINE Floats exp_nonpositive(Floats x) {
+  const Floats log2_e = hn::Set(kFloats, std::numbers::log2e_v<float>);
   // Adding this rounds to an integer n, and leaves the exponent field of 2 ** n in the low bits.
   const Floats rounder = hn::Set(kFloats, 0x1.8p23F + 127);
-  const Floats shifted = hn::MulAdd(x, hn::Set(kFloats, 1.44269504F), rounder);
-  const Floats n = hn::Sub(shifted, rounder);
+  const Floats shifted = hn::MulAdd(x, log2_e, rounder);
   const Floats power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, shifted)));
-  // ln 2 in two parts, the first so short that its product with n is exact.
-  Floats rest = hn::NegMulAdd(n, hn::Set(kFloats, 0.693359375F), x);
-  rest = hn::NegMulAdd(n, hn::Set(kFloats, -2.12194440e-4F), rest);
-  Floats series = hn::Set(kFloats, 1.0F / 5040);
+  const Floats rest = hn::MulAdd(x, log2_e, hn::Sub(rounder, shifted));
+  // The polynomial of least relative error for 2 ** rest, from -1/2 to 1/2.
+  Floats series = hn::Set(kFloats, 0.00132647272F);
   SPARSETILE_UNROLL
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+  for (const float term : {0.00967151281F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) {
     series = hn::MulAdd(series, rest, hn::Set(kFloats, term));
   }
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kFloats, -87.0F)), hn::Mul(series, power));
