@@ -22,9 +22,9 @@ struct Float32Words {
   static constexpr int kNumbers = 1;
 
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if HWY_TARGET == HWY_AVX2
-    // A block fills all 16 registers. Left to choose the form, GCC spills or reloads operands.
-    asm("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    // Left to choose the form, GCC copies, spills or reloads registers.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
 #else
     return hn::MulAdd(a, b, sum);
