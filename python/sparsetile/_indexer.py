@@ -1,21 +1,32 @@
 """The indexer of DeepSeek Sparse Attention: scores, and the exact top k of them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from sparsetile._arrays import first_kind, input_kind
 from sparsetile._operation import Array, Operation
 from sparsetile._pages import Pages, unpack
 from sparsetile._scalars import integer
+
+if TYPE_CHECKING:
+    from sparsetile._arrays.kind import Kind, TypeName
 
 _INPUTS = ("q", "k", "weights", "k_scale", "starts", "ends", "block_table", "q_starts")
 INDEX_SCORES = Operation("index_scores", lambda index: _INPUTS[index], ("out",))
 SELECT_TOKENS = Operation("select_tokens", lambda index: _INPUTS[index], ("out",))
 TOP_K = Operation("top_k", lambda index: ("scores", "starts", "ends")[index], ("out",))
 
-_MAX_PICKS = 65536
+_MAX_PICKS = 2**16
+MAX_COLUMNS = 2**22
 
 
-def _picks_width(count: int) -> int:
-    """The library refuses a count out of range, which must first size no allocation."""
-    return count if 0 <= count <= _MAX_PICKS else 0
+def _result(kind: Kind, first: Array, axes: int, width: int, limit: int, dtype: TypeName) -> Array:
+    """Room for `width` numbers in place of the last `axes` of `first`."""
+    # The library refuses a width out of range, which must first size no allocation.
+    return kind.empty(
+        first, (*kind.shape(first)[:-axes], width if 0 <= width <= limit else 0), dtype
+    )
 
 
 def _key_count(k: Array | Pages, block_table: Array | None) -> int:
@@ -74,7 +85,7 @@ def score(
     """`index_scores`. Without `fill_outside`, anything may stand outside a row's window."""
     kind = first_kind(INDEX_SCORES, q)
     if out is None:
-        out = kind.empty(q, (*kind.shape(q)[:-2], _key_count(k, block_table)), "float32")
+        out = _result(kind, q, 2, _key_count(k, block_table), MAX_COLUMNS, "float32")
     keys, format, page_size = unpack(k)
     inputs = (q, keys, weights, k_scale, starts, ends, block_table, q_starts)
     kind.run(INDEX_SCORES, inputs, (out,), (format, page_size, fill_outside))
@@ -101,7 +112,7 @@ def top_k(
     k = integer("top_k", "k", k)
     kind = first_kind(TOP_K, scores)
     if out is None:
-        out = kind.empty(scores, (*kind.shape(scores)[:-1], _picks_width(k)), "int32")
+        out = _result(kind, scores, 1, k, _MAX_PICKS, "int32")
     kind.run(TOP_K, (scores, starts, ends), (out,), (k,))
     return out
 
@@ -123,7 +134,7 @@ def select_tokens(
     top_k = integer("select_tokens", "top_k", top_k)
     kind = first_kind(SELECT_TOKENS, q)
     if out is None:
-        out = kind.empty(q, (*kind.shape(q)[:-2], _picks_width(top_k)), "int32")
+        out = _result(kind, q, 2, top_k, _MAX_PICKS, "int32")
     keys, format, page_size = unpack(k)
     inputs = (q, keys, weights, k_scale, starts, ends, block_table, q_starts)
     kind.run(SELECT_TOKENS, inputs, (out,), (format, page_size, top_k))

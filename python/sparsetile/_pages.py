@@ -1,5 +1,7 @@
 """Paged caches."""
 
+import operator
+
 from sparsetile._arrays import first_kind, input_kind
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._operation import Array, Operation
@@ -63,7 +65,8 @@ class Pages:
     def page_bytes(format: str, page_size: int) -> int:
         """The bytes that a page of an FP8 format takes, without padding."""
         format = _known_format("page_bytes", format)
-        return _page_bytes(format, integer("page_bytes", "page_size", page_size))
+        # torch.compile makes a constant of what goes through operator.index.
+        return _page_bytes(format, operator.index(integer("page_bytes", "page_size", page_size)))
 
     def write(self, slots: Array, rows: Array) -> None:
         """Stores `rows [..., D]` at `slots [...]`, skipping slots out of range.
@@ -83,7 +86,7 @@ class Pages:
         if out is None:
             shape = input_kind(READ_PAGES, 1, slots).shape(slots)
             if self.format == "plain":
-                out = kind.empty(data, (*shape, kind.shape(data)[-1]))
+                out = kind.empty(data, (*shape, *kind.shape(data)[-1:]))
             else:
                 out = kind.empty(data, (*shape, _FP8_WIDTHS[self.format]), "bfloat16")
         kind.run(READ_PAGES, (data, slots), (out,), (self.format, self.page_size))

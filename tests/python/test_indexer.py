@@ -108,6 +108,12 @@ def test_invalid_arguments(change, message):
         st.select_tokens(**flat_case() | change, top_k=4)
 
 
+def test_rows_past_the_limit_are_refused_before_they_are_allocated():
+    table = torch.zeros(1, 1, dtype=torch.int32).expand(1, 2**30)
+    with pytest.raises(st.Unsupported, match=r"^index_scores: "):
+        st.index_scores(**flat_case() | PAGED, block_table=table)
+
+
 @pytest.mark.parametrize(
     ("count", "error"),
     [(-1, st.InvalidArgument), (2.0, st.InvalidArgument), (2**60, st.Unsupported)],

@@ -106,6 +106,14 @@ def test_a_source_made_outside():
     assert_same_bits(compiled(**arguments), st.sparse_mla(**arguments))
 
 
+def test_the_page_size_may_change_between_calls():
+    def last_byte(data, page_size):
+        return data[st.Pages.page_bytes("fp8_index", page_size) - 1]
+
+    compiled = torch.compile(last_byte, fullgraph=True, backend="eager")
+    assert [compiled(torch.arange(999), size) for size in (2, 3, 4)] == [263, 395, 527]
+
+
 def test_meta_and_fake_tensors_give_shapes():
     inputs = step_inputs("cpu")
     expected = [(array.shape, array.dtype) for array in step(**inputs)]

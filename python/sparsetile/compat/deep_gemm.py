@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sparsetile._errors import InvalidArgument, Unsupported, wrong_type
-from sparsetile._indexer import score
+from sparsetile._indexer import MAX_COLUMNS, score
 from sparsetile._operation import Array
 from sparsetile._pages import EnginePages
 from sparsetile._scalars import boolean, integer
@@ -27,7 +27,6 @@ __all__ = [
 _FLAT, _PAGED = "fp8_mqa_logits", "fp8_paged_mqa_logits"
 # DeepGEMM's rows start 1,024 bytes apart, and the engines' top-k kernels count on such alignment.
 _ROW_ALIGNMENT = 256
-_MAX_COLUMNS = 2**31 - 1
 
 
 def get_num_sms() -> int:
@@ -63,7 +62,7 @@ def fp8_mqa_logits(
     """
     keys, scales = _pair(_FLAT, "kv", kv)
     rows = _tensor_shape(_FLAT, "q", q, 3, "[T, H, D]")[0]
-    columns = _tensor_shape(_FLAT, "kv[0]", keys, 2, "[N, D]")[0]
+    columns = _count(_FLAT, "N", _tensor_shape(_FLAT, "kv[0]", keys, 2, "[N, D]")[0])
     if isinstance(scales, torch.Tensor) and scales.dim() == 2:  # As vLLM has held them: [N, 1].
         scales = scales.squeeze(1)
     clean = boolean(_FLAT, "clean_logits", clean_logits)
@@ -203,8 +202,9 @@ def _pair(operation: str, name: str, value: object) -> tuple[Array, Array]:
 
 def _count(operation: str, name: str, value: int) -> int:
     value = integer(operation, name, value)
-    if not 0 <= value <= _MAX_COLUMNS:
-        raise InvalidArgument(f"{operation}: {name} is {value}, expected from 0 to {_MAX_COLUMNS}")
+    if not 0 <= value <= MAX_COLUMNS:
+        error = InvalidArgument if value < 0 else Unsupported
+        raise error(f"{operation}: {name} is {value}, expected from 0 to {MAX_COLUMNS}")
     return value
 
 
