@@ -107,7 +107,8 @@ struct AsGiven {
 /// Every thread calls it, each time with another `scratch`.
 ST_DEVICE i32 block_least(i32 value, i32 (&scratch)[kWordColumns]) {
   value = warp_hull<i32>({value, value}).low;
-  if (lane_index() == 0) scratch[device::warp_index()] = value;
+  const int warp = device::warp_index();
+  if (lane_index() == 0) scratch[warp] = value;
   ptx::sync_block();
   return warp_hull<i32>({scratch[lane_index()], scratch[lane_index()]}).low;
 }
