@@ -6,6 +6,7 @@
 
 #include "backend.h"
 #include "bench/workload.h"
+#include "sparsetile/attention.h"
 #include "sparsetile/mla.h"
 
 // The commands print their results and throw their errors. main.cpp holds every flag.
@@ -33,12 +34,19 @@ struct SparseMlaFlags {
   bool max_logits = false;
 };
 
+struct AttentionFlags {
+  /// The scalar options; tensors come from the inputs.
+  AttentionOptions options;
+  BlockSize block;
+};
+
 /// The benchmark's cases, separated by commas.
 std::string case_names();
 
 void bench(const BenchOptions& options, DeviceChoice device);
 void demo(DeviceChoice device);
 void run_sparse_mla(const RunOptions& options, const SparseMlaFlags& flags, DeviceChoice device);
+void run_attention(const RunOptions& options, const AttentionFlags& flags, DeviceChoice device);
 void print_info();
 void precompile_kernels(const std::string& architecture);
 

@@ -73,6 +73,7 @@ struct Flags {
   BenchOptions bench;
   RunOptions run;
   SparseMlaFlags sparse_mla;
+  AttentionFlags attention;
   std::string architecture = "sm_90a";
 };
 
@@ -157,6 +158,32 @@ void add_sparse_mla(CLI::App& run, Flags& flags) {
                    "Also save each row's largest logit");
 }
 
+void add_attention(CLI::App& run, Flags& flags) {
+  CLI::App& command = add_operation(
+      run, "attention",
+      "q, k, v [q_starts, kv_starts, kv_lengths, q_offset, sink, documents, blocks] -> out, lse",
+      flags, [&] { run_attention(flags.run, flags.attention, flags.device); });
+  AttentionOptions& options = flags.attention.options;
+  using Float = std::numeric_limits<float>;
+  using Integer = std::numeric_limits<std::int64_t>;
+  command.add_flag("--causal", options.causal, "Hide the keys after each query's position");
+  add_number(command, "--window", options.window, kOne, Integer::max(),
+             "Show only this many keys, up to the query's own");
+  add_number(command, "--scale", options.scale, Float::lowest(), Float::max(),
+             "Multiplies each dot product (default: D ** -0.5)");
+  add_number(command, "--softcap", options.softcap, Float::min(), Float::max(),
+             "Turn a logit x into X * tanh(x / X)");
+  add_number(command, "--q-offset", options.q_offset, Integer::min(), Integer::max(),
+             "The first query's position (default: keys - queries)");
+  BlockSize& block = flags.attention.block;
+  add_number<std::int64_t>(command, "--block-rows", block.rows, 16, 256,
+                           "The queries of an entry of blocks (default: 128)");
+  add_number<std::int64_t>(command, "--block-columns", block.columns, 16, 256,
+                           "The keys of an entry of blocks (default: 128)");
+  command.add_flag("--batch-invariant", options.batch_invariant,
+                   "Make a row's bits independent of the other rows");
+}
+
 /// Has a missing or unknown subcommand refused with the names of those that exist.
 void require_subcommand(CLI::App& parent, const std::string& noun) {
   parent.require_subcommand(0, 1);
@@ -187,6 +214,7 @@ int parse_and_run(int argc, char** argv) {
   CLI::App& run = *app.add_subcommand("run", "Run an operation on tensors from files");
   add_device_flags(run, flags);
   add_sparse_mla(run, flags);
+  add_attention(run, flags);
   require_subcommand(run, "operation");
   add_bench(app, flags);
   app.add_subcommand("info", "Say which back ends work here")->callback(print_info);

@@ -77,6 +77,7 @@ std::string Bench::limit_basis() const {
 }
 
 std::optional<Limit> Bench::limit_of(const Workload& workload) const {
+  if (!backend_.is_gpu() && workload.work().flops == 0) return std::nullopt;
   if (!backend_.is_gpu()) return Limit{workload.work().flops / cpu_peak_flops_, "multiply-add"};
   if (!card_rates_) return std::nullopt;
   Limit limit = workload.limit(*card_rates_);

@@ -68,5 +68,6 @@ std::vector<Case> prefill_cases();
 std::vector<Case> decode_cases();
 std::vector<Case> selection_cases();
 std::vector<Case> attention_cases();
+std::vector<Case> mask_cases();
 
 }  // namespace sparsetile::cli

@@ -66,6 +66,18 @@ Tensor Job::integers(const std::string& name) {
   return load(stored, *stored.type.nearest_dtype());
 }
 
+Tensor Job::bools(const std::string& name) {
+  const io::StoredTensor& stored = inputs_.get(name);
+  if (!stored.type.is_bool() && !stored.type.is_integer()) {
+    fail(stored.file->path(), "{} has type {}, expected bool", name, stored.type.name());
+  }
+  return load(stored, DType::kBool);
+}
+
+Tensor Job::scratch(DType dtype, const Dims& shape) {
+  return loaded_.emplace_back(dtype, shape, device_).tensor();
+}
+
 Tensor Job::load(const io::StoredTensor& stored, DType dtype) {
   if (stored.shape.size() > Dims::kMaxRank) {
     fail(stored.file->path(), "{} has {} dimensions, expected at most {}", stored.name,
@@ -78,7 +90,7 @@ Tensor Job::load(const io::StoredTensor& stored, DType dtype) {
   array.fill([&](std::int64_t first, std::int64_t count, void* target) {
     overflows += source.convert(dtype, first, count, target);
   });
-  if (stored.type.name() != to_string(dtype)) {
+  if (stored.type.name() != to_string(dtype) && !stored.type.is_bool()) {
     note(fmt::format(
         "converted {} from {} to {}{}", stored.name, stored.type.name(), to_string(dtype),
         overflows == 0 ? "" : fmt::format("; {} of its values became infinite", overflows.load())));

@@ -25,6 +25,10 @@ class Job {
   /// Inputs in the type nearest to their own.
   Tensor floats(const std::string& name);
   Tensor integers(const std::string& name);
+  /// Bools, or integers taken as true unless 0.
+  Tensor bools(const std::string& name);
+  /// Memory that lasts as long as the job.
+  Tensor scratch(DType dtype, const Dims& shape);
 
   Tensor result(const std::string& name, DType dtype, const Dims& shape);
   Context context(std::size_t workspace_bytes);

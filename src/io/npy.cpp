@@ -98,7 +98,7 @@ StoredType parse_type(std::string_view descr) {
   if (descr[0] == 'V' && bytes == 2) type.kind = Kind::kBFloat;
   if (descr[0] == 'i') type.kind = Kind::kSigned;
   if (descr[0] == 'u') type.kind = Kind::kUnsigned;
-  if (type.kind != Kind::kOther) type.bytes = bytes;
+  if (type.kind != Kind::kOther || type.is_bool()) type.bytes = bytes;
   return type;
 }
 

@@ -107,7 +107,9 @@ std::int64_t LoadedTensor::convert(DType dtype, std::int64_t first, std::int64_t
   std::int64_t overflows = 0;
   for (std::int64_t i = 0; i < count; ++i) {
     const std::uint64_t bits = bits_of(first + i);
-    if (dtype == DType::kInt64) {
+    if (dtype == DType::kBool) {
+      static_cast<bool*>(target)[i] = bits != 0;
+    } else if (dtype == DType::kInt64) {
       static_cast<std::int64_t*>(target)[i] = decode_integer(type, bits);
     } else if (dtype == DType::kInt32) {
       static_cast<std::int32_t*>(target)[i] = static_cast<std::int32_t>(decode_integer(type, bits));

@@ -27,6 +27,7 @@ struct StoredType {
 
   bool is_floating() const { return kind == Kind::kFloat || kind == Kind::kBFloat; }
   bool is_integer() const { return kind == Kind::kSigned || kind == Kind::kUnsigned; }
+  bool is_bool() const { return label == "|b1" || label == "BOOL"; }
   /// Such as "float64".
   std::string name() const;
   /// The library's type that holds these values, or comes closest. Nothing for kOther.
