@@ -16,4 +16,5 @@ target_link_libraries(sparsetile_tests PRIVATE
 gtest_discover_tests(sparsetile_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 add_executable(sparsetile_precompile_tests precompile.cpp)
+target_include_directories(sparsetile_precompile_tests PRIVATE .)
 target_link_libraries(sparsetile_precompile_tests PRIVATE sparsetile_static)

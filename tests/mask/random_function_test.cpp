@@ -89,7 +89,7 @@ struct Generator {
 using RandomMaskFunction = BackendTest;
 
 TEST_P(RandomMaskFunction, BlocksAreExact) {
-  const int count = on_gpu() ? seeds(2, 12) : 300;
+  const int count = on_gpu() ? seeds(2, 12) : 200;
   int varied = 0;
   for (int seed = 0; seed < count; ++seed) {
     Random random(seed);

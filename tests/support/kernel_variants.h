@@ -7,6 +7,7 @@
 #include <array>
 #include <vector>
 
+#include "attention/kernels.h"
 #include "gpu/kernel_list.h"
 #include "indexer/plan.h"
 #include "mla/plan.h"
@@ -67,6 +68,7 @@ inline std::vector<gpu::KernelSpec> test_kernels() {
   for (const indexer::Variant& variant : kIndexerVariants) add({indexer::scoring_kernel(variant)});
   add({indexer::selection_kernel(false)});
   add(indexer::tuned_kernels());
+  add(attn::kernels());
   add(merge::tuned_kernels());
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());

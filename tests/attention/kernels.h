@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "attention/case.h"
+#include "attention/functions.h"
+#include "attention/plan.h"
+#include "mask/build.h"
+#include "mask/cuda.h"
+
+namespace sparsetile::test::attn {
+
+/// The kernels of kKeys. Sweeps, and the tests of mask functions, compile their own as they run.
+inline std::vector<gpu::KernelSpec> kernels() {
+  namespace family = sparsetile::attn;
+  const auto table = [](DType dtype, const Dims& shape) {
+    return Tensor::contiguous(nullptr, dtype, shape);
+  };
+  const MaskFunction masking =
+      mask_function(table(DType::kInt32, {1, 1}), table(DType::kInt64, {1}), 0);
+  const ScoreFunction scoring = score_function(table(DType::kBFloat16, {1, 1}), 0);
+  std::vector specs{family::schedule_kernel(), mask::build_kernel(nullptr),
+                    mask::build_kernel(&masking)};
+  for (const Key& key : kKeys) {
+    const family::Variant variant{
+        key.dtype,
+        static_cast<int>(key.head_dim),
+        static_cast<int>(key.value_dim),
+        key.aligned,
+        key.aligned,
+        key.softcap ? family::Scaling::kSoftcap : family::Scaling::kPositive};
+    specs.push_back(family::attend_kernel(
+        variant, key.mask_function
+                     ? mask::cuda_source(&masking, key.score_function ? &scoring : nullptr)
+                     : ""));
+  }
+  return specs;
+}
+
+}  // namespace sparsetile::test::attn
