@@ -1,7 +1,7 @@
 # The tests of the operations. They are objects that need only headers, so that the host model can
 # link them against its own GPU.
-file(GLOB sources CONFIGURE_DEPENDS support/*.cpp attention/*.cpp core/*.cpp indexer/*.cpp layout/*.cpp mask/*.cpp merge/*.cpp mla/*.cpp
-  pages/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp attention/*.cpp core/*.cpp indexer/*.cpp
+  layout/*.cpp mask/*.cpp merge/*.cpp mla/*.cpp pages/*.cpp)
 add_library(sparsetile_op_tests OBJECT ${sources})
 target_include_directories(sparsetile_op_tests PUBLIC .)
 target_link_libraries(sparsetile_op_tests PUBLIC sparsetile_internal GTest::gtest)

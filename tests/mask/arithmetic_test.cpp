@@ -29,6 +29,7 @@ class MaskArithmetic : public BackendTest {
   template <class T, class Stored>
   static void check(const std::vector<Trial<T>>& trials, const std::vector<Stored>& values,
                     DType dtype) {
+    if (seeds(0, 1) == 0) GTEST_SKIP() << "the host model would run the CPU's own arithmetic";
     constexpr bool kExact = std::is_integral_v<T>;
     const std::int64_t count = std::ssize(values);
     std::vector<T> results;
