@@ -24,17 +24,20 @@ constexpr float e4m3_to_float(std::uint8_t bits) {
 constexpr std::uint8_t float_to_e4m3(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
-  if (magnitude > 0x7F800000U) return 0x7FU;
-  std::uint32_t rounded = 0;
-  if (magnitude >= std::bit_cast<std::uint32_t>(kE4m3Max)) {
-    rounded = 0x7EU;
-  } else if (magnitude < std::bit_cast<std::uint32_t>(0x1p-6F)) {
-    // Floats from 2^14 up lie 2^-9 apart, as the subnormals do, so the addition rounds.
-    rounded = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xFU;
-  } else {
-    rounded = (magnitude - ((127U - 7U) << 23) + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
-  }
-  return static_cast<std::uint8_t>(((bits >> 24) & 0x80U) | rounded);
+  // Chooses by a mask, since loops with a branch in them do not vectorise.
+  const auto if_below = [&](std::uint32_t bound, std::uint32_t below, std::uint32_t otherwise) {
+    const auto mask =
+        static_cast<std::uint32_t>(static_cast<std::int32_t>(magnitude - bound) >> 31);
+    return (below & mask) | (otherwise & ~mask);
+  };
+  // Floats from 2^14 up lie 2^-9 apart, as the subnormals do, so the addition rounds.
+  const std::uint32_t subnormal =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xFU;
+  const std::uint32_t normal =
+      (magnitude - ((127U - 7U) << 23) + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
+  std::uint32_t code = if_below(std::bit_cast<std::uint32_t>(0x1p-6F), subnormal, normal);
+  code = if_below(std::bit_cast<std::uint32_t>(kE4m3Max), code, 0x7EU);
+  return static_cast<std::uint8_t>(if_below(0x7F800001U, ((bits >> 24) & 0x80U) | code, 0x7FU));
 }
 
 /// `2 ** (bits - 127)`; 255 is NaN.

@@ -177,7 +177,9 @@ class Worker {
     if (source.format() != PageFormat::kPlain) {
       const pages::Fp8Format format = pages::fp8_format(source.format());
       for (std::size_t key = 0; key < tile.size(); ++key) {
-        if (key < upcoming.size()) __builtin_prefetch(keys_.scales[next + key], 0, 2);
+        if (format.trailer_bytes > 0 && key < upcoming.size()) {
+          __builtin_prefetch(keys_.scales[next + key], 0, 2);
+        }
         auto* to = reinterpret_cast<std::uint16_t*>(decoded_.data()) + key * format.width;
         pages::decode_row(kernels_, format, static_cast<const std::byte*>(tile[key]),
                           keys_.scales[first + key], to);
