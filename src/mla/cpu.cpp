@@ -230,12 +230,14 @@ class Runner {
 
   void share_segments() {
     std::vector<Piece> pieces;
+    std::vector<std::size_t> task_starts{0};
     for (std::int64_t item = 0; item < tasks_.count(); ++item) {
       const Task task = tasks_[item];
       for (const Source* source : sources_of(problem_)) {
         const std::int64_t segments = KeyList(problem_, *source, task.query).segments();
         for (std::int64_t i = 0; i < segments; ++i) pieces.push_back({item, source, i});
       }
+      task_starts.push_back(pieces.size());
     }
     cpu::parallel_for(std::ssize(pieces), threads_, [&](std::int64_t item, int index) {
       Piece& piece = pieces[item];
@@ -245,8 +247,8 @@ class Runner {
       const Task task = tasks_[item];
       Totals totals;
       totals.reset(task.heads, problem_.value_dim());
-      for (const Piece& piece : std::ranges::equal_range(pieces, item, {}, &Piece::task)) {
-        totals.merge(kernels_, piece.totals);
+      for (std::size_t i = task_starts[item]; i < task_starts[item + 1]; ++i) {
+        totals.merge(kernels_, pieces[i].totals);
       }
       store(problem_, kernels_, task, totals);
     });
