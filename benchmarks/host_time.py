@@ -65,6 +65,20 @@ def decode_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
     }
 
 
+def attention_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
+    """256 tokens a sequence, in four documents."""
+    q = torch.randn(batch, 256, 2, 64, dtype=torch.bfloat16, device=device)
+    function = st.masks.document(torch.arange(256, device=device) // 64)
+    build = partial(st.block_mask, function, batch, None, 256, 256, like=q)
+    attend = partial(st.attention, q, q, q)
+    return {
+        "attention": partial(attend, causal=True),
+        "attention, BlockMask": partial(attend, mask=build()),
+        "attention, mask function": partial(attend, mask=function),
+        "block_mask": build,
+    }
+
+
 def calls(device: str) -> dict[str, Callable[[], object]]:
     small = inputs(8, 2048, device) if device == "cuda" else inputs(0, 0, device)
     state = st.sparse_mla(*small)
@@ -74,6 +88,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         "flash_mla_sparse_fwd": partial(flash_mla_sparse_fwd, *small, 0.04),
         "merge_states of 2": partial(st.merge_states, [state, state]),
         **decode_calls(len(small[0]), device),
+        **attention_calls(len(small[0]), device),
         "torch.add, for scale": partial(torch.add, state[0], state[0]),
     }
     if device == "cuda":

@@ -2,14 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from sparsetile import masks
+from sparsetile._attention import attention
+from sparsetile._block_mask import BlockMask, block_mask
 from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
 from sparsetile._indexer import index_scores, select_tokens, top_k
 from sparsetile._merge import merge_states
 from sparsetile._mla import Source, dense_mla, sparse_mla
 from sparsetile._pages import Pages
 from sparsetile._runtime import info, precompile, set_threads
+from sparsetile._tracing.values import exp, log, maximum, minimum, table, tanh, where
 
 __all__ = [
+    "BlockMask",
     "CacheFull",
     "DeviceError",
     "Error",
@@ -19,15 +24,25 @@ __all__ = [
     "Timeout",
     "Unsupported",
     "__version__",
+    "attention",
+    "block_mask",
     "dense_mla",
+    "exp",
     "index_scores",
     "info",
+    "log",
+    "masks",
+    "maximum",
     "merge_states",
+    "minimum",
     "precompile",
     "select_tokens",
     "set_threads",
     "sparse_mla",
+    "table",
+    "tanh",
     "top_k",
+    "where",
 ]
 
 if TYPE_CHECKING:

@@ -18,6 +18,8 @@ class Operation:
     result_names: tuple[str, ...]
     # The results are caches that it changes in part, so no copy may stand in for one.
     in_place: bool = False
+    # Any number of integers and floats may follow this many scalars.
+    fixed_scalars: int | None = None
 
     def array_names(self, inputs: Arrays) -> list[str]:
         return [*map(self.input_name, range(len(inputs))), *self.result_names]

@@ -12,19 +12,19 @@ from sparsetile._errors import InvalidArgument, wrong_type
 _INTEGER_LIMIT = 2**63
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """isinstance, for a class of a module that may not have been imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _unwrapped(value: Any) -> Any:
     """The number in a NumPy array of no dimensions, as torch.compile shows a NumPy scalar."""
-    return value.item() if _is_instance(value, "numpy", "ndarray") and value.ndim == 0 else value
+    return value.item() if is_instance(value, "numpy", "ndarray") and value.ndim == 0 else value
 
 
 def is_integer(value: object) -> bool:
     value = _unwrapped(value)
-    return isinstance(value, Integral) or _is_instance(value, "torch", "SymInt")
+    return isinstance(value, Integral) or is_instance(value, "torch", "SymInt")
 
 
 def integer(operation: str, name: str, value: Any) -> int:
@@ -33,7 +33,7 @@ def integer(operation: str, name: str, value: Any) -> int:
         number = _unwrapped(value)
         if isinstance(number, bool) or not is_integer(number):
             raise wrong_type(operation, name, number, "an integer")
-        if _is_instance(number, "torch", "SymInt"):
+        if is_instance(number, "torch", "SymInt"):
             return number  # int() would tie an exported graph to its present value.
         number = int(number)
     if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT:
@@ -45,7 +45,7 @@ def real(operation: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value
     value = _unwrapped(value)
-    is_number = isinstance(value, Real) or _is_instance(value, "ml_dtypes", "bfloat16")
+    is_number = isinstance(value, Real) or is_instance(value, "ml_dtypes", "bfloat16")
     if isinstance(value, bool) or not is_number:
         raise wrong_type(operation, name, value, "a real number")
     try:
@@ -57,6 +57,6 @@ def real(operation: str, name: str, value: Any) -> float:
 def boolean(operation: str, name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
-    if not (is_integer(value) or _is_instance(value, "numpy", "bool_")):
+    if not (is_integer(value) or is_instance(value, "numpy", "bool_")):
         raise wrong_type(operation, name, value, "a bool")
     return bool(value)

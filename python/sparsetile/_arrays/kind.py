@@ -9,7 +9,7 @@ from sparsetile._native import library
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 
 Shape: TypeAlias = tuple[int, ...]
-TypeName: TypeAlias = Literal["bfloat16", "float32", "int32", "uint8"]
+TypeName: TypeAlias = Literal["bfloat16", "float32", "int8", "int32", "uint8"]
 
 # DLPack's numbers for devices.
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from sparsetile._arrays import torch_kind
+from sparsetile._attention import ATTENTION
+from sparsetile._block_mask import BLOCK_MASK, FROM_BLOCKS, TO_BLOCKS
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._indexer import INDEX_SCORES, SELECT_TOKENS, TOP_K
 from sparsetile._merge import MERGE_STATES
@@ -24,6 +26,8 @@ def _define(operation: Operation, results_and_scalars: str) -> None:
     result_count = len(operation.result_names)
 
     def run(inputs: list[Any], *rest: Any) -> None:
+        if operation.fixed_scalars is not None:
+            rest = (*rest[:-1], *rest[-1])
         torch_kind.KIND.run(operation, tuple(inputs), rest[:result_count], rest[result_count:])
 
     _library.define(f"{operation.name}(Tensor?[] inputs, {results_and_scalars}) -> ()")
@@ -47,11 +51,23 @@ _define(INDEX_SCORES, f"Tensor(a!) out, {_PAGES}, bool fill_outside")
 _define(SELECT_TOKENS, f"Tensor(a!) out, {_PAGES}, SymInt top_k")
 _define(TOP_K, "Tensor(a!) out, SymInt k")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
+_define(
+    ATTENTION,
+    "Tensor(a!) out, Tensor(b!) lse, float? scale, float? softcap, bool causal, SymInt? window, "
+    "SymInt? q_offset, bool batch_invariant, str? score, SymInt? mask_offset, str? mask, "
+    "Scalar[] numbers",
+)
+_define(BLOCK_MASK, "Tensor(a!) lists, SymInt? q_offset, str mask, Scalar[] numbers")
+_define(FROM_BLOCKS, "Tensor(a!) lists, str? mask, Scalar[] numbers")
+_define(TO_BLOCKS, "Tensor(a!) blocks, Scalar[] numbers")
 
 
 class TracedKind(torch_kind.TorchKind):
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         first: Array = inputs[0]
+        if (fixed := operation.fixed_scalars) is not None:
+            numbers: Any = list(scalars[fixed:])
+            scalars = (*scalars[:fixed], numbers)
         for name, array in zip(operation.array_names(inputs), inputs + results, strict=True):
             if array is None:
                 continue

@@ -1,0 +1,109 @@
+"""Attention with programmable masks and scores."""
+
+from sparsetile._arrays import first_kind, input_kind
+from sparsetile._block_mask import BlockMask, split_offset
+from sparsetile._errors import wrong_type
+from sparsetile._operation import Array, Arrays, Operation, Scalars
+from sparsetile._scalars import boolean, integer, real
+from sparsetile._tracing import NO_PROGRAM, trace
+from sparsetile._tracing.combinable import Function
+
+_WIDEST_HEAD = 576
+
+_INPUTS = (
+    "q", "k", "v", "sink", "q_offset", "q_starts", "kv_starts", "kv_lengths",
+    "the mask", "the mask's q_offset", "a table of the mask or score function",
+)  # fmt: skip
+ATTENTION = Operation(
+    "attention",
+    lambda index: _INPUTS[min(index, len(_INPUTS) - 1)],
+    ("out", "lse"),
+    fixed_scalars=9,
+)
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: BlockMask | Function | None = None,
+    score: Function | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink: Array | None = None,
+    q_offset: int | Array | None = None,
+    q_starts: Array | None = None,
+    kv_starts: Array | None = None,
+    kv_lengths: Array | None = None,
+    batch_invariant: bool = False,
+    out: Array | None = None,
+) -> tuple[Array, Array]:
+    """Attends each query to the keys of its sequence that all the masks allow.
+
+        dense:   q [B, Lq, Hq, D]  k [B, Lkv, Hkv, D]  v [B, Lkv, Hkv, Dv]
+        ragged:  q [T, Hq, D]      k [N, Hkv, D]       v [N, Hkv, Dv]
+
+    `Hq` is a multiple of `Hkv`. Pass head-major tensors as transposed views.
+
+    Args:
+        mask: A `BlockMask`, or a function `(b, h, q, kv) -> bool` whose blocks the call sorts.
+        score: A function `(x, b, h, q, kv) -> float` of each scaled and capped logit.
+        causal: A query sees the keys up to its own position.
+        window: Implies `causal`, and shows this many keys, the query's own among them.
+        scale: Multiplies each dot product. The default is `D ** -0.5`.
+        softcap: Turns a logit `x` into `softcap * tanh(x / softcap)`.
+        sink: `[Hq]`: one more logit a head, whose value is zero.
+        q_offset: A number or `[B]`: query `i` stands at `q_offset + i`. The default is the
+            BlockMask's, or else aligns each sequence's last query with its last key.
+        q_starts, kv_starts: `[B + 1]`, for the ragged form: where each sequence's rows begin.
+        kv_lengths: `[B]`, for the dense form: how many of each sequence's keys exist.
+        batch_invariant: Makes a row's bits independent of the other rows of the call.
+        out: The array to write the result to.
+
+    Returns:
+        `(out, lse)`, of `q`'s kind and on its device. `out` is shaped as `q` with `Dv` last.
+        `lse` is the float32 natural logarithm of each softmax denominator. A row that sees no
+        key has 0 and -inf.
+    """
+    name = "attention"
+    kind = first_kind(ATTENTION, q)
+    mask_arrays: Arrays = (None, None, None)
+    mask_scalars: Scalars = (None, None)
+    if isinstance(mask, BlockMask):
+        mask_arrays, mask_scalars = mask._arrays, mask._scalars
+    elif callable(mask):
+        steps, numbers, tables = trace(name, "mask", mask, q)
+        mask_arrays, mask_scalars = (None, None, *tables), (None, steps, *numbers)
+    elif mask is not None:
+        expected = (
+            "a sparsetile.BlockMask or a function: BlockMask.from_flex converts FlexAttention's, "
+            "and a function may look an array of bools up"
+        )
+        raise wrong_type(name, "mask", mask, expected)
+    steps, numbers, tables = NO_PROGRAM if score is None else trace(name, "score", score, q)
+    offset, offsets = split_offset(name, q_offset)
+    inputs = (q, k, v, sink, offsets, q_starts, kv_starts, kv_lengths, *mask_arrays, *tables)
+    scalars = (
+        None if scale is None else real(name, "scale", scale),
+        None if softcap is None else real(name, "softcap", softcap),
+        boolean(name, "causal", causal),
+        None if window is None else integer(name, "window", window),
+        offset,
+        boolean(name, "batch_invariant", batch_invariant),
+        steps,
+        *mask_scalars,
+        *numbers,
+    )
+
+    rows = kind.shape(q)[:-1]
+    if out is None:
+        extents = (kind if type(v) is type(q) else input_kind(ATTENTION, 2, v)).shape(v)
+        # The library refuses such a v, which must first size no allocation.
+        width = extents[-1] if extents and extents[-1] <= _WIDEST_HEAD else 0
+        out = kind.empty(q, (*rows, width))
+    results = (out, kind.empty(q, rows, "float32"))
+    kind.run(ATTENTION, inputs, results, scalars)
+    return results
