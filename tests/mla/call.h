@@ -26,7 +26,7 @@ struct Call {
   Arguments arguments(Device device);
 
   /// Calls with a poisoned workspace of the stated size, and fetches the results.
-  void run(const Arguments& arguments);
+  void run(const Arguments& in);
   void run(Device device) { run(arguments(device)); }
   void run_with_workspace(std::size_t bytes, const std::function<void(const Context&)>& operation);
   void fetch_results();

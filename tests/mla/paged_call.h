@@ -77,7 +77,7 @@ struct PagedCall {
 
   /// Poisons the results, and gives views on the device.
   PagedArguments arguments(Device device);
-  void run(const PagedArguments& arguments);
+  void run(const PagedArguments& in);
   void run(Device device) { run(arguments(device)); }
 
   PagedCase spec;
