@@ -1,5 +1,7 @@
 """Attention under block masks, and a decode step. PyTorch gets head-major tensors."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import partial
