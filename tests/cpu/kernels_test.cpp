@@ -1,5 +1,3 @@
-// The suites of the operations run on the fastest instruction set only. These run on each.
-
 #include "cpu/kernels.h"
 
 #include <gtest/gtest.h>
@@ -8,6 +6,7 @@
 #include <bit>
 #include <cctype>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <string>
 #include <thread>
@@ -15,27 +14,14 @@
 
 #include "core/fp8.h"
 #include "core/half.h"
+#include "cpu/each_target.h"
 #include "cpu/threads.h"
+#include "cpu/words.h"
 #include "mla/call.h"
 #include "support/accuracy.h"
 
 namespace sparsetile::test {
 namespace {
-
-class CpuKernels : public testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override {
-    const auto supported = cpu::supported_kernels();
-    const auto found = std::ranges::find(supported, GetParam(), &cpu::Kernels::name);
-    if (found == supported.end()) GTEST_SKIP() << "this processor does not run " << GetParam();
-    cpu::use_kernels(*found);
-  }
-
-  void TearDown() override {
-    cpu::use_kernels(cpu::supported_kernels().front());
-    cpu::set_threads(0);
-  }
-};
 
 constexpr DType kTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 
@@ -138,6 +124,20 @@ TEST_P(CpuKernels, EveryE4m3NumberDequantisesAsTheScalarConversionsDo) {
                               rounded_to(DType::kBFloat16, e4m3_to_float(code) * scale)))
           << +code << " times " << scale;
     }
+  }
+}
+
+TEST_P(CpuKernels, EveryE4m3NumberBecomesAnOperandExactly) {
+  std::vector<std::uint8_t> codes(256 + 7);
+  std::iota(codes.begin(), codes.end(), std::uint8_t{0});
+  const cpu::WordFormat format(cpu::current_kernels(), DType::kFloat8E4M3);
+  std::vector<float> words(codes.size());
+  format.load({DType::kFloat8E4M3, std::ssize(codes), 1}, codes.data(), words.data());
+  std::vector<std::uint16_t> halves(2 * words.size());
+  std::memcpy(halves.data(), words.data(), words.size() * sizeof(float));
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    const float number = format.pairs() ? bfloat16_to_float(halves[i]) : words[i];
+    ASSERT_TRUE(same_number(number, e4m3_to_float(codes[i]))) << +codes[i];
   }
 }
 
