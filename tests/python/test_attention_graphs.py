@@ -18,6 +18,7 @@ from flex_cases import (
     make_qkv,
     prefix_lm,
     random_bias,
+    soft_cap,
 )
 from sparsetile.compat import flex_attention as compat
 from support import assert_same_bits
@@ -81,6 +82,17 @@ def test_functions_and_block_masks_compile(name, device):
         return [st.attention(q, k, v, mask=one, score=score)[0] for one in (mask, built)]
 
     assert_same_bits(compiled(layer)(q, k, v, built), layer(q, k, v, built))
+
+
+def test_a_number_in_a_cpu_tensor_serves_any_device(device):
+    q, k, v = make_qkv(device)
+    cap = torch.tensor(1.5)
+
+    def layer(q, k, v):
+        return st.attention(q, k, v, score=lambda x, b, h, i, j: cap * torch.tanh(x / cap))
+
+    assert_as_pytorch(layer(q, k, v), q, k, v, score=soft_cap)
+    assert_same_bits(compiled(layer)(q, k, v), layer(q, k, v))
 
 
 def test_inductor_with_a_mask_built_in_the_graph(device):

@@ -112,6 +112,8 @@ torch.nn.functional.relu(q); torch.nn.functional.silu(q / 2); torch.pow(2, h); 2
 torch.zeros_like(q) + h; torch.full_like(q, 2.5); q.new_ones((), dtype=torch.bool) & (q > 0)
 torch.tensor(2.5) * q; scalar - q; q - scalar; scalar >= q; scalar // (kv + 1); scalar % (kv + 1)
 scalar / (kv + 1); scalar ** h; scalar & q; 3 < q; torch.eq(q, kv); q.ge(kv); single + q
+torch.add(q, kv, alpha=3); q.sub(h); torch.nn.functional.softplus(q / 2)
+torch.ops.aten.neg.default(q); q + torch.full((), 2)
 rows[h, kv]; rows[h, -1 - kv]; rows[0][kv]; rows[:, 3][h]; (2 * rows)[1, kv] / rows.shape[1]
 """
 ARRAYS = {
@@ -198,7 +200,7 @@ def traces(monkeypatch):
 
 
 def test_new_closures_and_tables_are_not_traced_again(traces):
-    config = SimpleNamespace(sizes=SimpleNamespace(block=16))
+    config = SimpleNamespace(sizes=SimpleNamespace(block=np.int64(16)))
 
     def below(limits):
         return st.masks.causal() & (lambda b, h, q, kv: kv < limits[b] * config.sizes.block)
@@ -246,6 +248,7 @@ bound = partial(below, limit=32)
     ("text", "change"),
     [
         ("kv < limit", "limit = 80"),
+        ("kv < limit", "limit = np.float32(80)"),
         ("kv < helper()", "limit = 80"),
         ("any([limit < 0 for _ in (1, 2)]) | (kv < sum(limit // 2 for _ in (1, 2)))", "limit = 80"),
         ("closure(b, h, q, kv)", "change()"),

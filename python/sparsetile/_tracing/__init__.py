@@ -28,19 +28,28 @@ def trace(operation: str, name: str, function: Function, like: Array | None) -> 
     if not callable(function):
         raise wrong_type(operation, name, function, f"a function of {_signature(name)}")
     torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling():
+    compiling = torch and torch.compiler.is_dynamo_compiling()
+    if compiling:
         steps, numbers, tables = _run(name, function)[0]
-        if like is None:
-            return steps, numbers, tables
-        # torch.compile hides `torch.tensor(0.5)` from the tracer, which leaves it on the CPU.
-        arrays: Any = tables[:-1]
-        return steps, numbers, (*[x if x.ndim else x.to(like.device) for x in arrays], None)
-    try:
-        return _traced_once(name, function)
-    except (InvalidArgument, TypeError, AttributeError, IndexError) as error:
-        raise InvalidArgument(
-            f"{operation}: {name} cannot be traced as a function of {_signature(name)}: {error}"
-        ) from error
+    else:
+        try:
+            steps, numbers, tables = _traced_once(name, function)
+        except (InvalidArgument, TypeError, AttributeError, IndexError) as error:
+            raise InvalidArgument(
+                f"{operation}: {name} cannot be traced as a function of {_signature(name)}: {error}"
+            ) from error
+    if len(tables) > 1 and getattr(like, "is_cuda", False):
+        tables = tuple([_beside(like, array, bool(compiling)) for array in tables])
+    return steps, numbers, tables
+
+
+def _beside(like: Array, array: Array, compiling: bool) -> Array:
+    """As in PyTorch, a tensor of no dimensions on the CPU may serve a call on the GPU."""
+    if array is None or not getattr(array, "is_cpu", False) or array.ndim > 0:
+        return array
+    if compiling:
+        return array.to(like.device)
+    return like.new_full((), array.item(), dtype=array.dtype)  # A copy would synchronise.
 
 
 def _signature(name: str) -> str:

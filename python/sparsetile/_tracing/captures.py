@@ -9,6 +9,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from sparsetile._operation import Array
+from sparsetile._scalars import is_instance
 from sparsetile._tracing.combinable import Mask
 from sparsetile._tracing.values import Table
 
@@ -56,7 +57,7 @@ def _is_pure(value: Any) -> bool:
         return value.__name__.partition(".")[0] in _PURE_MODULES
     if kind is BuiltinFunctionType:
         return value.__module__ in _PURE_MODULES
-    return (kind.__module__, kind.__name__) in _PURE_TYPES
+    return (kind.__module__, kind.__name__) in _PURE_TYPES or is_instance(value, "numpy", "number")
 
 
 class Captures:
@@ -94,7 +95,7 @@ class Captures:
         elif kind is partial:
             self._visit((value.func, value.args, value.keywords))
         elif _is_pure(value):
-            key.append(value)
+            key += (kind, value)
         elif attributes:
             self._visit(getattr(value, attributes[0]), attributes[1:])
         else:

@@ -20,7 +20,6 @@ _CASTS = ("bool", "int", "float")  # By what a value holds.
 
 _OTHER_NAMES = {
     "abs": "absolute",
-    "add": "",
     "and": "bitwise_and",
     "ceil": "",
     "cos": "",
@@ -51,7 +50,6 @@ _OTHER_NAMES = {
     "rshift": "bitwise_right_shift right_shift",
     "sin": "",
     "sqrt": "",
-    "sub": "subtract",
     "tanh": "",
     "truediv": "true_divide",
     "xor": "bitwise_xor",
@@ -125,6 +123,9 @@ def _sigmoid(x: Value) -> Value:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: _plain(step) for step, others in _OTHER_NAMES.items() for name in (step, *others.split())
 } | {
+    "add": lambda a, b, alpha=None: apply("add", a, b if alpha is None else apply("mul", b, alpha)),
+    "sub": lambda a, b, alpha=None: apply("sub", a, b if alpha is None else apply("mul", b, alpha)),
+    "subtract": _plain("sub"),
     "logical_and": _logical("and"),
     "logical_or": _logical("or"),
     "logical_xor": _logical("xor"),
@@ -150,6 +151,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log10": lambda x: apply("log", x) / math.log(10),
     "log1p": lambda x: apply("log", 1 + x),
     "sigmoid": _sigmoid,
+    "softplus": lambda x: apply("maximum", x, 0) + apply("log", 1 + apply("exp", -abs(x))),
     "silu": lambda x, inplace=False: x * _sigmoid(x),
     "to": _cast,
     "type": _cast,
@@ -183,7 +185,7 @@ def call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Records a library's function, method or operator, such as `where` or `__rsub__`."""
     if name in ("__bool__", "__int__", "__float__", "__index__"):
         return getattr(Value, name)()
-    bare = name[2:-2] if name.startswith("__") else name
+    bare = name[2:-2] if name.startswith("__") else name.partition(".")[0]  # As in `tanh.default`.
     if bare in FUNCTIONS:
         return FUNCTIONS[bare](*arguments, **options)
     if bare.startswith("r") and bare[1:] in FUNCTIONS:

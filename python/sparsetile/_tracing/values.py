@@ -88,6 +88,10 @@ class Value:
     def step(self) -> Step:
         return self._step
 
+    def __repr__(self) -> str:
+        """Another library's complaint about an index quotes this."""
+        return "<a traced value, which indexes only tensors and st.table(array)>"
+
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("sub"), _reflected("sub")
     __mul__, __rmul__ = _binary("mul"), _reflected("mul")
