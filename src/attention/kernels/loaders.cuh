@@ -33,6 +33,8 @@ struct TensorLoader {
   template <int kRows, int kSlabs>
   ST_DEVICE static void load(const Source& source, const Rows& rows, u8* buffer, u32 barrier) {
     constexpr int kPitch = kRows * kSlabRowBytes;
+    // A lane still waiting for the buffer would miss its phase once the copy had been consumed.
+    ptx::sync_warp();
     if (lane_index() != 0) return;
     ptx::mbarrier_expect_bytes(barrier, kSlabs * kPitch);
     ST_UNROLL
