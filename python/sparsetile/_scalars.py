@@ -28,14 +28,16 @@ def is_integer(value: object) -> bool:
 
 
 def integer(operation: str, name: str, value: Any) -> int:
-    number: int = value
     if type(value) is not int:
-        number = _unwrapped(value)
-        if isinstance(number, bool) or not is_integer(number):
-            raise wrong_type(operation, name, number, "an integer")
-        if is_instance(number, "torch", "SymInt"):
-            return number  # int() would tie an exported graph to its present value.
-        number = int(number)
+        value = _unwrapped(value)
+        if isinstance(value, bool) or not is_integer(value):
+            raise wrong_type(operation, name, value, "an integer")
+        if not isinstance(value, Integral):
+            # int() would tie an exported graph to the present value of a symbolic size.
+            symbolic: int = value
+            return symbolic
+        value = int(value)
+    number: int = value
     if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT:
         return number
     raise InvalidArgument(f"{operation}: {name} is not an integer of at most 64 bits")
