@@ -87,7 +87,7 @@ std::span<const Entry> catalogue() {
       AT(LooseAdd, float, float), AT(Divide, float, float),
       AT(Power, i64, i64), AT(Power, float, float),
       AT(Abs, i32), AT(Abs, i64), AT(Abs, float),
-      AT(Floor, float), AT(Sqrt, float), AT(Exp2, float), AT(Tanh, float), AT(Log, float),
+      AT(Floor, float), AT(Sqrt, float), AT(Exp2, float), AT(Tanh, float),
       AT(Log2, float), AT(Sin, float), AT(Cos, float),
       ON_INTEGERS(ShiftLeft), ON_INTEGERS(ShiftRight), ON_INTEGERS(And), ON_INTEGERS(Or),
       ON_INTEGERS(Xor), ON_NUMBERS(Equal), ON_NUMBERS(Less), ON_NUMBERS(LessEqual),

@@ -58,7 +58,7 @@ void store_row(const Build& build, std::int64_t at, const std::vector<Kind>& kin
     bits[word] = found;
     extend(span, word, found.visited);
   }
-  for (i64 copy = 0; copy < i64{build.planes.batch_copies} * build.planes.head_copies; ++copy) {
+  for (i32 copy = 0; copy < build.planes.batch_copies * build.planes.head_copies; ++copy) {
     const i64 target = copy_of(blocks, build.planes, at, copy);
     blocks.spans[target] = span;
     if (copy > 0) std::copy_n(bits, blocks.words, blocks.bits + target * blocks.words);

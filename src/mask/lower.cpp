@@ -209,7 +209,7 @@ class Lowering {
 
   Value unary(const Step& step, Value value) {
     static const std::map<std::string_view, std::string_view> kOfFloats{
-        {"sqrt", "Sqrt"}, {"exp2", "Exp2"}, {"log", "Log"}, {"log2", "Log2"},
+        {"sqrt", "Sqrt"}, {"exp2", "Exp2"}, {"log2", "Log2"},
         {"tanh", "Tanh"}, {"sin", "Sin"},   {"cos", "Cos"}};
     const std::string_view name = step.name;
     const int a = value.node;
@@ -221,6 +221,7 @@ class Lowering {
     if (name == "floor") return {is_float(a) ? emit("Floor", {a}) : a};
     if (name == "ceil") return {is_float(a) ? negative(emit("Floor", {negative(a)})) : a};
     if (name == "exp") return {emit("Exp2", {emit("Multiply", {to_float(a), real(kLog2E)})})};
+    if (name == "log") return {emit("Multiply", {emit("Log2", {to_float(a)}), real(1 / kLog2E)})};
     if (name != "invert") return {emit(kOfFloats.at(name), {to_float(a)})};
     expect_integers(step, {&value, 1});
     return value.is_bool ? negation(a) : Value{arithmetic("Subtract", {integer(-1), a})};

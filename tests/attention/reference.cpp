@@ -46,7 +46,7 @@ bool is_visible(const Call& call, const Query& query, std::int64_t kv) {
   if (spec.masking == Masking::kBlocks) {
     const std::int64_t plane = query.b % shape.batch * shape.heads + query.h % shape.heads;
     const std::int64_t row = plane * call.blocks_shape[2] + query.index / spec.block.rows;
-    const int kind = call.blocks[row * call.blocks_shape[3] + kv / spec.block.columns];
+    const std::int8_t kind = call.blocks[row * call.blocks_shape[3] + kv / spec.block.columns];
     if (kind != 1) return kind == 2;
   }
   return !spec.key.mask_function || function_allows(call, query, kv);

@@ -147,6 +147,15 @@ TEST_P(MaskArithmetic, Floats) {
   check(trials, std::vector<float>{0, 1, 0.1F, -3, 7.25F, kInfinity, kNaN}, DType::kFloat32);
 }
 
+TEST_P(MaskArithmetic, PowersOfTwoAreExact) {
+  const MaskFunction exact([](In, In, In q, In) {
+    const Expression power = math::exp2(q);
+    return (power == math::where(q < 0, 1.0 / (1 << -q), 1 << q)) & (math::log2(power) == q) &
+           (math::pow(2.0, q) == power);
+  });
+  EXPECT_EQ(built_kinds(exact, {1, 1, 120, 1}, device(), -60), Kinds{2});
+}
+
 TEST_P(MaskArithmetic, TablesOfEveryType) {
   const auto table = [](const auto& values, DType dtype) {
     return PlainArray(values, dtype, device());

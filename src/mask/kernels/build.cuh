@@ -37,17 +37,19 @@ ST_DEVICE Range<T> warp_hull(Range<T> range) {
 /// The range of a function of one position. The whole warp calls it.
 template <class Function>
 ST_DEVICE auto measure(Integers positions, const Function& function) {
-  const auto at = [&](i64 position) {
-    const auto value = function(static_cast<i32>(least(position, positions.high)));
-    using T = decltype(+value);
-    const auto range = point(value);
-    return Range<T>{static_cast<T>(range.low), static_cast<T>(range.high)};
-  };
-  // Four loads are in flight at a time.
-  auto range = at(positions.low + lane_index());
-  for (i64 first = positions.low; first <= positions.high; first += 4 * kWarpThreads) {
+  using T = decltype(function(0));
+  constexpr int kInFlight = 4;
+  const i32 last = static_cast<i32>(positions.high);
+  Range<T> range{};
+  ST_NO_UNROLL
+  for (i32 first = static_cast<i32>(positions.low); first <= last;
+       first += kInFlight * kWarpThreads) {
     ST_UNROLL
-    for (int i = 0; i < 4; ++i) range = hull(range, at(first + i * kWarpThreads + lane_index()));
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto one = point(function(least(first + i * kWarpThreads + lane_index(), last)));
+      const Range<T> narrow{static_cast<T>(one.low), static_cast<T>(one.high)};
+      range = i == 0 && first == positions.low ? narrow : hull(range, narrow);
+    }
   }
   range = warp_hull(range);
   return hull(point(range.low), point(range.high));
@@ -74,23 +76,20 @@ struct ByFunction {
     if (range.high == 0) return Kind::kEmpty;
     if (range.low == 1) return Kind::kFull;
 
+    // A lane has a query. Queries and keys come from both ends, since corners differ most often.
+    constexpr int kHalfWarp = kWarpThreads / 2;
     u32 allowed = 0;
     u32 refused = 0;
-    for (i32 start = 0; start < row.queries; start += kWarpThreads) {
-      // A lane has a query, and the keys come from both ends, where a block most often differs.
-      const i32 q = row.q + least(start + lane_index(), row.queries - 1);
-      for (i32 step = 0; 2 * step <= last - first; step += 4) {
-        bool any = false;
-        bool all = true;
-        ST_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          const i32 kv = i < 4 ? least(first + step + i, last) : most(last - step - i % 4, first);
-          const bool allows = Function::allows(params.captures, row.b, row.h, q, kv);
-          any |= allows;
-          all &= allows;
-        }
-        allowed |= ptx::ballot(any);
-        refused |= ptx::ballot(!all);
+    ST_NO_UNROLL
+    for (i32 done = 0; 2 * done < row.queries; done += kHalfWarp) {
+      const i32 inward = least(done + lane_index() % kHalfWarp, row.queries - 1);
+      const i32 q = row.q + (lane_index() < kHalfWarp ? inward : row.queries - 1 - inward);
+      ST_NO_UNROLL
+      for (i32 low = first, high = last; low <= high; ++low, --high) {
+        const bool at_low = Function::allows(params.captures, row.b, row.h, q, low);
+        const bool at_high = Function::allows(params.captures, row.b, row.h, q, high);
+        allowed |= ptx::ballot(at_low || at_high);
+        refused |= ptx::ballot(!at_low || !at_high);
         if (allowed != 0 && refused != 0) return Kind::kPartial;
       }
     }
@@ -130,11 +129,13 @@ ST_DEVICE Row find_row(const BuildParams& params, BuildShared& shared) {
     // A sequence starts past this row if it would with the start of any sequence up to it.
     const auto start = [&](i32 b) { return read_clamped(batch.q_starts, b, 0, batch.queries); };
     i32 past = batch.count;
+    ST_NO_UNROLL
     for (i32 b = ptx::thread_index(); b < batch.count; b += kBuildThreads) {
       past = least(past, most(b, row.number - (start(b) >> blocks.row_shift) + 1));
     }
     row.b = block_least(past, shared.extremes[0]) - 1;
     if (row.b < 0) return row;
+    ST_NO_UNROLL
     for (i32 b = ptx::thread_index(); b <= row.b; b += kBuildThreads) {
       q_begin = most(q_begin, start(b));
     }
@@ -156,8 +157,9 @@ ST_DEVICE void build_blocks(const BuildParams& params) {
   const Blocks& blocks = params.blocks;
   const Row row = find_row(params, shared);
   const int warp = device::warp_index();
-  const i64 copies = i64{params.planes.batch_copies} * params.planes.head_copies;
+  const u32 copies = params.planes.batch_copies * params.planes.head_copies;
   RowSpan span{};
+  ST_NO_UNROLL
   for (i32 word = 0; word < blocks.words; ++word) {
     const i32 column = word * kWordColumns + warp;
     const bool exists = (column << blocks.column_shift) < row.keys;
@@ -168,12 +170,14 @@ ST_DEVICE void build_blocks(const BuildParams& params) {
     const Kind kind = shared.kinds[word % 2][lane_index()];
     const BlockBits bits{ptx::ballot(kind != Kind::kEmpty), ptx::ballot(kind == Kind::kFull)};
     extend(span, word, bits.visited);
-    for (i64 copy = lane_index(); copy < copies; copy += kWarpThreads) {
+    ST_NO_UNROLL
+    for (u32 copy = lane_index(); copy < copies; copy += kWarpThreads) {
       blocks.bits[copy_of(blocks, params.planes, row.at, copy) * blocks.words + word] = bits;
     }
   }
   if (warp != 0) return;
-  for (i64 copy = lane_index(); copy < copies; copy += kWarpThreads) {
+  ST_NO_UNROLL
+  for (u32 copy = lane_index(); copy < copies; copy += kWarpThreads) {
     blocks.spans[copy_of(blocks, params.planes, row.at, copy)] = span;
   }
 }

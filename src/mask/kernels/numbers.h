@@ -27,16 +27,26 @@ T load_from(i64 address) {
   return *static_cast<const T*>(__cvta_global_to_generic(address));
 }
 
-// These have no branches, so the compiler shares them between the pairs of a tile.
+// Unlike most of libm, these have no branches. A branch anywhere in a function would keep the
+// compiler from sharing its steps between the pairs of a tile.
 
 inline float power_of_two(float x) { return exp2f(x); }
+inline float binary_logarithm(float x) { return __log2f(x); }
+
+/// Less whole turns, which the hardware's sine and cosine lose precision on.
+inline float within_half_turn(float x) {
+  const float turns = rintf(x * 0.15915494F);
+  return fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, x));
+}
+inline float sine(float x) { return __sinf(within_half_turn(x)); }
+inline float cosine(float x) { return __cosf(within_half_turn(x)); }
 
 inline float hyperbolic_tangent(float x) {
   return 1.0F - __fdividef(2.0F, exp2f(x * (2 * kLog2E)) + 1.0F);
 }
 
 inline float power(float base, float exponent) {
-  const float magnitude = exp2f(exponent * log2f(fabsf(base)));
+  const float magnitude = exp2f(exponent * binary_logarithm(fabsf(base)));
   const bool whole = floorf(exponent) == exponent;
   const bool odd = floorf(exponent * 0.5F) != exponent * 0.5F;
   const float of_negative = whole ? (odd ? -magnitude : magnitude) : from_bits(0x7FC00000);
@@ -83,6 +93,9 @@ inline float hyperbolic_tangent(float x) {
   return s < 0.09F ? near_zero : elsewhere;
 }
 
+inline float binary_logarithm(float x) { return __builtin_log2f(x); }
+inline float sine(float x) { return __builtin_sinf(x); }
+inline float cosine(float x) { return __builtin_cosf(x); }
 inline float power(float base, float exponent) { return __builtin_powf(base, exponent); }
 
 #endif

@@ -58,9 +58,8 @@ struct ToFloat {
 /// Toward zero. It saturates, and NaN gives 0.
 struct Truncate {
   static i64 of(float a) {
-    if (a >= 0x1p63F) return kLargest;
-    if (a > -0x1p63F) return static_cast<i64>(a);
-    return a < 0 ? -kLargest - 1 : 0;
+    const i64 whole = static_cast<i64>(ST_LIBM(fabsf)(a) < 0x1p63F ? a : 0.0F);
+    return a >= 0x1p63F ? kLargest : a <= -0x1p63F ? -kLargest - 1 : whole;
   }
   static Integers over(Reals a) {
     return is_known(a) ? Integers{of(a.low), of(a.high)} : any_integer();
@@ -220,17 +219,14 @@ struct Exp2 : Unbounded {
 struct Tanh : Unbounded {
   static float of(float a) { return hyperbolic_tangent(a); }
 };
-struct Log : Unbounded {
-  static float of(float a) { return ST_LIBM(logf)(a); }
-};
 struct Log2 : Unbounded {
-  static float of(float a) { return ST_LIBM(log2f)(a); }
+  static float of(float a) { return binary_logarithm(a); }
 };
 struct Sin : Unbounded {
-  static float of(float a) { return ST_LIBM(sinf)(a); }
+  static float of(float a) { return sine(a); }
 };
 struct Cos : Unbounded {
-  static float of(float a) { return ST_LIBM(cosf)(a); }
+  static float of(float a) { return cosine(a); }
 };
 
 // Bits. A shift by a negative count, or by the width or more, moves every bit out.

@@ -17,7 +17,7 @@ struct Planes {
 };
 
 /// Where copy `copy` of the row at `at` goes.
-constexpr i64 copy_of(const Blocks& blocks, const Planes& planes, i64 at, i64 copy) {
+constexpr i64 copy_of(const Blocks& blocks, const Planes& planes, i64 at, u32 copy) {
   return at + copy / planes.head_copies * blocks.batch_stride +
          copy % planes.head_copies * blocks.head_stride;
 }
