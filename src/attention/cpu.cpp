@@ -37,7 +37,8 @@ class Worker {
         kernels_(kernels),
         attention_(kernels, {.query = cpu::RowFormat::of(problem.q),
                              .value_dim = problem.value_dim(),
-                             .max_heads = max_rows}),
+                             .max_heads = max_rows,
+                             .separate_values = true}),
         masks_(problem),
         rows_{KeyRows(problem), KeyRows(problem)} {
     if (problem.score != nullptr) score_.emplace(*problem.score);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "attention/cpu_tasks.h"
 #include "cpu/key_set.h"

@@ -15,8 +15,8 @@ std::int64_t conflict_free_stride(std::int64_t floats) {
 
 }  // namespace
 
-RowAttention::Operands::Operands(std::int64_t words)
-    : stride(conflict_free_stride(words)), staged(kTileKeys * stride) {}
+RowAttention::Operands::Operands(int staged_rows, std::int64_t words)
+    : stride(conflict_free_stride(words)), staged(staged_rows * stride) {}
 
 RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
     : kernels_(kernels),
@@ -25,16 +25,18 @@ RowAttention::RowAttention(const Kernels& kernels, const Shape& shape)
       words_(round_up<std::int64_t>(format_.words(shape.query.size), 2 * kernels.layout.span)),
       columns_(round_up<std::int64_t>(shape.value_dim, kernels.layout.slab_columns)),
       padded_heads_(round_up(shape.max_heads, kernels.layout.panel_heads)),
-      keys_(std::max(words_, format_.words(columns_))),
-      values_(columns_),
-      pairs_(columns_),
+      keys_(kTileKeys, std::max(words_, format_.words(columns_))),
+      values_(shape.separate_values ? kTileKeys : 0, columns_),
+      pairs_(pairs_values_once(shape.max_heads) ? kTileKeys / 2 : 0, columns_),
       queries_(padded_heads_ * words_),
       zeros_(std::max(words_, columns_)),
       max_(padded_heads_ * kernels.layout.span),
       sum_(padded_heads_ * kernels.layout.span),
       out_(shape.max_heads * values_.stride) {
-  for (int row = 0; row < kTileKeys; ++row)
+  if (!pairs_values_once(shape.max_heads)) return;
+  for (int row = 0; row < kTileKeys / 2; ++row) {
     pairs_.rows[row] = pairs_.staged.data() + row * pairs_.stride;
+  }
 }
 
 void RowAttention::set_queries(Rows queries) {
@@ -68,7 +70,7 @@ void RowAttention::prepare(const RowFormat& format, Rows rows, std::int64_t word
 
 void RowAttention::add(const Step& step) {
   const int panel_heads = kernels_.layout.panel_heads;
-  if (step.values.empty()) {
+  if (!shape_.separate_values) {
     prepare(step.key_format, step.keys, words_, columns_ > step.key_format.size, keys_);
     values_.rows = keys_.rows;
   } else {
@@ -78,7 +80,7 @@ void RowAttention::add(const Step& step) {
     prepare(step.value_format, step.values, format_.words(columns_), copy && !format_.pairs(),
             values_);
   }
-  if (pairs_values_once()) {
+  if (pairs_values_once(heads_)) {
     kernels_.pair_values(values_.rows.data(), round_up<int>(step.keys.size(), kKeyMultiple),
                          columns_, pairs_.staged.data(), pairs_.stride);
   }
@@ -111,7 +113,7 @@ void RowAttention::add_heads(const Step& step, int first, int heads, Rows upcomi
       .words = words_,
       .keys = &keys_.rows[begin],
       .values = &values_.rows[begin],
-      .value_pairs = pairs_values_once() ? &pairs_.rows[begin / 2] : nullptr,
+      .value_pairs = pairs_values_once(heads_) ? &pairs_.rows[begin / 2] : nullptr,
       .count = end - begin,
       .columns = columns_,
       .scale = step.scale,

@@ -27,13 +27,15 @@ class RowAttention {
     RowFormat query;
     std::int64_t value_dim;
     int max_heads;
+    /// Otherwise a key's first numbers are its value.
+    bool separate_values = false;
   };
 
   /// At most kTileKeys keys. With bfloat16 queries, the rows are bfloat16.
   struct Step {
     RowFormat key_format;
     Rows keys;
-    /// Without these, a key's first numbers are its value.
+    /// With `separate_values` only.
     RowFormat value_format{};
     Rows values{};
 
@@ -63,14 +65,15 @@ class RowAttention {
  private:
   /// Rows as they are multiplied, then rows of zeros.
   struct Operands {
-    explicit Operands(std::int64_t words);
+    Operands(int staged_rows, std::int64_t words);
 
     std::int64_t stride;
     AlignedFloats staged;
     std::array<const void*, kTileKeys> rows{};
   };
 
-  bool pairs_values_once() const { return format_.pairs() && heads_ > kTileHeads; }
+  /// Several tiles of heads would each pair the same values.
+  bool pairs_values_once(int heads) const { return format_.pairs() && heads > kTileHeads; }
   void prepare(const RowFormat& format, Rows rows, std::int64_t words, bool copy,
                Operands& operands) const;
   void add_heads(const Step& step, int first, int heads, Rows upcoming);
