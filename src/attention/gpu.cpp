@@ -19,7 +19,6 @@ T* scratch(const Context& context, std::size_t offset) {
 
 Visibility visibility_of(const Problem& problem) {
   constexpr i32 kNoWindow = 4 * mask::kMaxLength;
-  constexpr i32 kWholeStepShift = 7;
   mask::Blocks blocks = problem.blocks;
   if (!problem.has_blocks()) blocks.column_shift = kWholeStepShift;
   return {.blocks = blocks,

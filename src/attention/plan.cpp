@@ -27,11 +27,8 @@ constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
 /// Sorting evens out the blocks' work only if each draws several items of a section.
 constexpr std::int64_t kSectionItemsPerBlock = 4;
 
-/// For out and the scores in float32, and the weights and queries in 16 bits.
-int fragment_registers(const Tiles& tiles) {
-  const int queries = tiles.queries_in_registers ? tiles.depth : 0;
-  return (tiles.width + tiles.keys) / 2 + (tiles.keys + queries) / 4;
-}
+/// For out and the scores in float32, and two steps' weights in 16 bits.
+int fragment_registers(const Tiles& tiles) { return tiles.width / 2 + tiles.keys; }
 
 bool fits(const Tiles& tiles) {
   return tiles.shared_bytes() <= kSharedBytes && fragment_registers(tiles) <= kFragmentRegisters;
@@ -79,22 +76,18 @@ Tiles plan_tiles(int head_dim, int value_dim) {
   Tiles tiles{.depth = round_up(head_dim, kDepthMultiple),
               .width = round_up(ceil_div(value_dim, parts), device::kSlabColumns),
               .keys = kMostKeys,
+              .query_stages = 1,
               .key_stages = 2,
-              .value_stages = 2,
-              .queries_in_registers = false};
+              .value_stages = 2};
   while (!fits(tiles) && tiles.keys > kFewestKeys) tiles.keys /= 2;
   if (!fits(tiles)) tiles.value_stages = 1;
   if (!fits(tiles)) tiles.key_stages = 1;
 
-  // What room is left goes to the queries, and then to deeper rings.
-  const auto try_to = [&](auto change) {
-    Tiles larger = tiles;
-    change(larger);
-    if (fits(larger)) tiles = larger;
-  };
-  if (tiles.keys > kFewestKeys) try_to([](Tiles& t) { t.queries_in_registers = true; });
-  try_to([](Tiles& t) { ++t.key_stages; });
-  try_to([](Tiles& t) { ++t.value_stages; });
+  // What room is left goes to deeper rings.
+  for (int* stages : {&tiles.query_stages, &tiles.key_stages, &tiles.value_stages}) {
+    ++*stages;
+    if (!fits(tiles)) --*stages;
+  }
   return tiles;
 }
 

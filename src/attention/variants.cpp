@@ -18,7 +18,7 @@ gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& fu
   const std::string block = fmt::format(
       "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}}}, attn::Scaling::{}, {}>",
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", tiles.depth, tiles.width,
-      tiles.keys, tiles.key_stages, tiles.value_stages, tiles.queries_in_registers,
+      tiles.keys, tiles.query_stages, tiles.key_stages, tiles.value_stages,
       kScalings.at(static_cast<std::size_t>(variant.scaling)),
       functions.empty() ? "attn::NoFunctions" : "mask::Generated");
   return {.name = "attention",

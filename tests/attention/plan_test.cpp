@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "core/tensor.h"
@@ -42,9 +43,9 @@ Problem dense_problem(const Sizes& s) {
 /// Whether the kernel can run these tiles: widths that wgmma has, whole slabs, and barriers enough.
 bool runnable(const Tiles& t) {
   const bool widths = t.depth % 16 == 0 && t.width % 64 == 0 && t.width <= 256 &&
-                      (t.keys == 64 || t.keys == 128 || (t.keys == 32 && !t.queries_in_registers));
-  const bool stages = t.key_stages >= 1 && t.key_stages <= kMaxStages && t.value_stages >= 1 &&
-                      t.value_stages <= kMaxStages;
+                      (t.keys == 64 || t.keys == 128 || t.keys == 32);
+  const auto [fewest, most] = std::minmax({t.query_stages, t.key_stages, t.value_stages});
+  const bool stages = fewest >= 1 && most <= kMaxStages;
   const bool swizzle_aligned = (t.keys_at() | t.key_bytes() | t.value_bytes()) % 1024 == 0;
   return widths && stages && swizzle_aligned;
 }
@@ -52,8 +53,8 @@ bool runnable(const Tiles& t) {
 /// From the sizes alone: queries, both rings, a staged slab for each consumer, and the barriers.
 int bytes_needed(const Tiles& t) {
   const int depth = (t.depth + 63) / 64 * 64;
-  const int elements =
-      128 * depth + t.keys * (t.key_stages * depth + t.value_stages * t.width) + 128 * 64;
+  const int elements = t.query_stages * 128 * depth +
+                       t.keys * (t.key_stages * depth + t.value_stages * t.width) + 128 * 64;
   return 2 * elements + static_cast<int>(sizeof(Control));
 }
 

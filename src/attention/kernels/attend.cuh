@@ -1,7 +1,7 @@
 #pragma once
 
 // Attention of 128 queries of one head at a time. block.cuh has the roles and the barrier protocol.
-// In its turn at step n, a consumer queues two products:
+// At step n, each consumer queues two products:
 //
 //   scores[64, keys] = q[64, D] * k(n)^T
 //   out[64, Dv]     += weights(n - 1) * v(n - 1)
@@ -29,8 +29,13 @@ class Consumer {
     if (flags & Step::kStop) return;
     open(flags);
     u32 step = 1;
-    for (flags = Block::await_step(step); !(flags & Step::kStop); ++step)
-      flags = advance(step, flags);
+    flags = Block::await_step(step);
+    while (true) {
+      // Most steps have no flag, and their copy of the code has no branch to skip.
+      while (flags == 0) flags = advance(step++, 0);
+      if (flags & Step::kStop) break;
+      flags = advance(step++, flags);
+    }
     close(step - 1);
   }
 
@@ -49,13 +54,11 @@ class Consumer {
     take_queries();
     const Slots visible = visible_in(0, flags);
     Block::keys().wait(0);
-    await_turn(0);
     start_scores(scores, 0);
-    pass_turn();
     ptx::wgmma_wait<0>();
-    float factors[2];
-    weigh(scores, 0, flags, visible, factors);
-    keep_weights(scores);
+    to_logits(scores, 0, flags, visible);
+    weigh(scores);
+    keep_weights();
   }
 
   /// Gives the next step's flags.
@@ -64,32 +67,26 @@ class Consumer {
     if (flags & Step::kFirst) take_queries();
     const Slots visible = visible_in(step, flags);
     Block::keys().wait(step);
-    Block::values().wait(step - 1);
-    await_turn(step);
     start_scores(scores, step);
     start_sum(step - 1);
-    pass_turn();
 
     float normalisers[2];
-    if (flags & Step::kFirst) finish(step - 1, normalisers);
-    ptx::wgmma_wait<1>();
-    float factors[2];
-    const bool rebased = weigh(scores, step, flags, visible, factors);
-    const u32 next_flags = Block::await_step(step + 1);
-    end_sum(step - 1);
-    keep_weights(scores);
     if (flags & Step::kFirst) {
-      store(step - 1, normalisers);
-    } else if (rebased) {
-      scale_rows(out_, factors);
+      finish(step - 1, normalisers);
+    } else {
+      Block::queue().release(step - 1);
     }
+    const u32 next_flags = Block::await_step(step + 1);
+    ptx::wgmma_wait<1>();
+    to_logits(scores, step, flags, visible);
+    weigh(scores);
+    end_sum(step - 1);
+    if (flags & Step::kFirst) store(step - 1, normalisers);
     has_sum_ = !(flags & Step::kFirst);
-    Block::queue().release(step - 1);
     return next_flags;
   }
 
   ST_DEVICE void close(u32 step) {
-    Block::values().wait(step);
     start_sum(step);
     float normalisers[2];
     finish(step, normalisers);
@@ -97,53 +94,31 @@ class Consumer {
     store(step, normalisers);
   }
 
-  ST_DEVICE void await_turn(u32 step) const {
-    ptx::mbarrier_wait(Block::turn(index_), (step ^ index_ ^ 1) & 1);
-  }
-
-  ST_DEVICE void pass_turn() const {
-    if (lane_index() == 0) ptx::mbarrier_arrive(Block::turn(index_ ^ 1));
-  }
-
-  ST_DEVICE u32 query_slabs() const {
-    return Block::address(Block::kQueries) + index_ * kSlabBytes;
-  }
-
   ST_DEVICE void take_queries() {
-    if (!Block::kQueriesInRegisters && items_ > 0) Block::queries().release(items_ - 1);
+    if (items_ > 0) Block::queries().release(items_ - 1);
     Block::queries().wait(items_);
-    if constexpr (Block::kQueriesInRegisters) {
-      ST_UNROLL
-      for (int k = 0; k < kDepthSteps; ++k) {
-        const u32 slab = query_slabs() + k / kSlabSteps * kQueryPitch;
-        ptx::load_matrices(q_[k], fragment_address(slab, k % kSlabSteps));
-      }
-      Block::queries().release(items_);
-    }
-    ++items_;
+    queries_ = Block::address(Block::query_buffer(items_++)) + index_ * kSlabBytes;
   }
 
   ST_DEVICE Slots visible_in(u32 step, u32 flags) const {
-    return flags & Step::kMasked ? visible_slots<Block>(params_, Block::entry(step)) : Slots{};
+    return flags & Step::kMasked ? visible_slots<Block>(params_, Block::entry(step), flags)
+                                 : Slots{};
   }
 
   ST_DEVICE void start_scores(Scores& scores, u32 step) const {
     const Operand<kKeyPitch> keys(uniform(Block::address(Block::key_buffer(step))));
-    const Operand<kQueryPitch> queries(Block::kQueriesInRegisters ? 0 : uniform(query_slabs()));
+    const Operand<kQueryPitch> queries(queries_);
     ptx::wgmma_fence();
     ST_UNROLL
     for (int k = 0; k < kDepthSteps; ++k) {
-      if constexpr (Block::kQueriesInRegisters) {
-        ptx::wgmma<kType, Major::kK>(scores, q_[k], keys.columns(k), k > 0);
-      } else {
-        ptx::wgmma<kType, Major::kK, Major::kK>(scores, queries.columns(k), keys.columns(k), k > 0);
-      }
+      ptx::wgmma<kType, Major::kK, Major::kK>(scores, queries.columns(k), keys.columns(k), k > 0);
     }
     ptx::wgmma_commit();
   }
 
   ST_DEVICE void start_sum(u32 step) {
     const Operand<kKeyPitch> values(uniform(Block::address(Block::value_buffer(step))));
+    Block::values().wait(step);
     ptx::pin(out_);
     ptx::wgmma_fence();
     ST_UNROLL
@@ -157,40 +132,68 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     Block::values().release(step);
+    keep_weights();
   }
 
-  /// Turns finished scores into weights. Tells whether earlier sums need the `factors`.
-  ST_DEVICE bool weigh(Scores& scores, u32 step, u32 flags, const Slots& visible,
-                       float (&factors)[2]) {
+  ST_DEVICE void to_logits(Scores& scores, u32 step, u32 flags, const Slots& visible) {
     ptx::pin(scores);
     Block::keys().release(step);
     transform_scores<Block>(scores, params_, Block::entry(step));
     if (flags & Step::kMasked) hide(scores, visible);
-
-    const float scale = late_scale<Block>(params_);
-    float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
-    ST_UNROLL
-    for (int i = 4; i < Block::kKeys / 2; ++i) peaks[i % 4] = ptx::max(peaks[i % 4], scores[i]);
-    softmax_[0].observe(ptx::max(peaks[0], peaks[1]) * scale);
-    softmax_[1].observe(ptx::max(peaks[2], peaks[3]) * scale);
-    const bool rebased = ptx::ballot(softmax_[0].outgrown() || softmax_[1].outgrown()) != 0;
-    if (rebased) {
-      ST_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        factors[half] = softmax_[half].rebase(max_over_lanes<1, 4>(softmax_[half].peak));
-      }
-    }
-    ST_UNROLL
-    for (int i = 0; i < Block::kKeys / 2; ++i) {
-      scores[i] = softmax_[i / 2 % 2].weigh(scores[i] * scale);
-    }
-    ptx::pin(scores);
-    return rebased;
+    float unused[2];
+    if (flags & Step::kFirst) rebase(scores, unused);
   }
 
-  ST_DEVICE void keep_weights(const Scores& weights) {
+  /// Raises the references that the logits have outgrown, and gives the factors for earlier sums.
+  ST_DEVICE void rebase(const Scores& logits, float (&factors)[2]) {
+    float peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
     ST_UNROLL
-    for (int k = 0; k < kKeySteps; ++k) pack_fragment<kType>(weights_[k], weights, k);
+    for (int i = 4; i < Block::kKeys / 2; ++i) peaks[i % 4] = ptx::max(peaks[i % 4], logits[i]);
+    ST_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float peak = max_over_lanes<1, 4>(ptx::max(peaks[2 * half], peaks[2 * half + 1]));
+      factors[half] = softmax_[half].rebase(peak * late_scale<Block>(params_));
+    }
+  }
+
+  /// Seeks no maximum unless it must: a logit that outgrew its reference shows in the sum.
+  ST_DEVICE void weigh(const Scores& logits) {
+    constexpr float kSafeSum = (1 << static_cast<int>(SoftmaxRow::kSlack)) - 1;
+    float sums[2];
+    exponentiate(logits, sums);
+    if (ptx::ballot(ptx::max(sums[0], sums[1]) > kSafeSum) != 0) {
+      float factors[2];
+      rebase(logits, factors);
+      ptx::wgmma_wait<0>();
+      ptx::pin(out_);
+      scale_rows(out_, factors);
+      exponentiate(logits, sums);
+    }
+    softmax_[0].sum += sums[0];
+    softmax_[1].sum += sums[1];
+  }
+
+  ST_DEVICE void exponentiate(const Scores& logits, float (&sums)[2]) {
+    const float scale = late_scale<Block>(params_);
+    Scores weights;
+    ST_UNROLL
+    for (int i = 0; i < Block::kKeys / 2; ++i) {
+      const int half = i / 2 % 2;
+      weights[i] = ptx::exp2(ptx::fma(logits[i], scale, -softmax_[half].reference));
+      sums[half] = column_slot(i) == 0 ? weights[i] : sums[half] + weights[i];
+    }
+    ST_UNROLL
+    for (int k = 0; k < kKeySteps; ++k) pack_fragment<kType>(next_weights_[k], weights, k);
+  }
+
+  /// Without the pin, the compiler merges both sets of registers and serialises the products.
+  ST_DEVICE void keep_weights() {
+    ST_UNROLL
+    for (int k = 0; k < kKeySteps; ++k) {
+      ST_UNROLL
+      for (int i = 0; i < 4; ++i) weights_[k][i] = next_weights_[k][i];
+      ptx::pin(weights_[k]);
+    }
   }
 
   ST_DEVICE void finish(u32 last, float (&normalisers)[2]) {
@@ -201,14 +204,16 @@ class Consumer {
   ST_DEVICE void store(u32 last, const float (&normalisers)[2]) {
     scale_rows(out_, normalisers);
     store_results<Block>(params_, Block::entry(last).item, out_);
+    Block::queue().release(last);
   }
 
   const AttentionParams& params_;
   int index_;
   u32 items_ = 0;
   bool has_sum_ = false;  // whether out_ belongs to the item of weights_
-  u32 q_[Block::kQueriesInRegisters ? kDepthSteps : 1][4];
-  u32 weights_[kKeySteps][4];
+  u32 queries_ = 0;       // the address of this warpgroup's rows
+  u32 next_weights_[kKeySteps][4];
+  u32 weights_[kKeySteps][4];  // which the running product reads
   float out_[Block::kWidth / 2] = {};
   SoftmaxRow softmax_[2];
 };

@@ -12,7 +12,6 @@
 //   queries   loader   -> consumers    once an item
 //   keys      loader   -> consumers    once a step
 //   values    loader   -> consumers    once a step
-//   turns     consumer -> consumer     the right to queue a step's products
 
 #include "attention/kernels/tiles.h"
 #include "device/pipeline.cuh"
@@ -28,6 +27,9 @@ struct NoFunctions {
   static constexpr bool kHasScore = false;
 };
 
+/// A consumer's warp, from 0.
+ST_DEVICE int consumer_warp() { return ptx::thread_index() / kWarpThreads - kGroupWarps; }
+
 /// One variant with its shared memory. It has no state, so it costs no registers.
 template <Half kTypeArg, Tiles kTilesArg, Scaling kScalingArg, class FunctionsArg>
 struct Block {
@@ -40,14 +42,22 @@ struct Block {
   static constexpr int kKeys = kTilesArg.keys;
   static constexpr int kDepthSlabs = kTilesArg.depth_slabs();
   static constexpr int kWidthSlabs = kTilesArg.width_slabs();
-  static constexpr bool kQueriesInRegisters = kTilesArg.queries_in_registers;
 
   ST_DEVICE static u8* at(u32 offset) { return ptx::shared_memory() + offset; }
   ST_DEVICE static u32 address(u32 offset) { return ptx::shared_address(at(0)) + offset; }
 
   // Offsets of buffers.
-  static constexpr u32 kQueries = 0;
-  static constexpr u32 kStaging = kTilesArg.staging_at();
+
+  /// A slab for each consumer, of which each warp has its own rows.
+  ST_DEVICE static u32 staging() {
+    constexpr u32 kFirst = kTilesArg.staging_at();
+    return kFirst + consumer_warp() / kGroupWarps * kSlabBytes;
+  }
+
+  ST_DEVICE static u32 query_buffer(u32 item) {
+    constexpr u32 kBytes = kTilesArg.query_bytes();
+    return queries().stage(item) * kBytes;
+  }
 
   ST_DEVICE static u32 key_buffer(u32 step) {
     constexpr u32 kFirst = kTilesArg.keys_at();
@@ -67,12 +77,9 @@ struct Block {
   }
 
   ST_DEVICE static auto queue() { return Pipeline<kQueueSteps>(control().queue); }
-  ST_DEVICE static auto queries() { return Pipeline<1>(control().queries); }
+  ST_DEVICE static auto queries() { return Pipeline<kTilesArg.query_stages>(control().queries); }
   ST_DEVICE static auto keys() { return Pipeline<kTilesArg.key_stages>(control().keys); }
   ST_DEVICE static auto values() { return Pipeline<kTilesArg.value_stages>(control().values); }
-  ST_DEVICE static u32 turn(int consumer) {
-    return ptx::shared_address(control().turns) + consumer * sizeof(u64);
-  }
 
   ST_DEVICE static Step& entry(u32 step) { return control().steps[queue().stage(step)]; }
 
@@ -89,16 +96,12 @@ struct Block {
       queries().init(query_arrivals, kConsumerWarps);
       keys().init(key_arrivals, kConsumerWarps);
       values().init(key_arrivals, kConsumerWarps);
-      ptx::mbarrier_init(turn(0), kGroupWarps);
-      ptx::mbarrier_init(turn(1), kGroupWarps);
       ptx::fence_async_proxy();
     }
     ptx::sync_block();
   }
 };
 
-/// A consumer's warp, from 0.
-ST_DEVICE int consumer_warp() { return ptx::thread_index() / kWarpThreads - kGroupWarps; }
 /// The row of the tile that a consumer's thread holds in one half of its fragments.
 ST_DEVICE int tile_row(int half) {
   return consumer_warp() * kWarpRows + half * 8 + lane_index() / 4;

@@ -86,7 +86,7 @@ class ResultWriter {
 template <class Block>
 ST_DEVICE void store_results(const AttentionParams& params, const Item& item,
                              const float (&out)[Block::kWidth / 2]) {
-  const u32 staging = Block::kStaging + consumer_warp() / kGroupWarps * kSlabBytes;
+  const u32 staging = Block::staging();
   const ResultWriter writer(params, item, Block::at(staging));
   ST_UNROLL
   for (int slab = 0; slab < Block::kWidthSlabs; ++slab) {

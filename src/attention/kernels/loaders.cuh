@@ -125,7 +125,7 @@ ST_DEVICE void load_queries(const AttentionParams& params) {
     if (!(flags & Step::kFirst)) continue;
     Block::queries().acquire(item);
     Loader::template load<kTileQueries, Block::kDepthSlabs>(
-        params.q, rows, Block::at(Block::kQueries), Block::queries().full_barrier(item));
+        params.q, rows, Block::at(Block::query_buffer(item)), Block::queries().full_barrier(item));
     ++item;
   }
 }

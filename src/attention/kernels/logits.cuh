@@ -21,49 +21,72 @@ ST_DEVICE u32 slots_before(int column) {
 }
 
 /// The slots under this warp's byte of Step::visited or Step::full.
-ST_DEVICE u32 slots_of_blocks(u64 warps, int column_shift) {
+ST_DEVICE u32 slots_of_blocks(const u64& warps, int column_shift) {
+  const u32 blocks = reinterpret_cast<const u8*>(&warps)[consumer_warp()];
+  if (column_shift >= kWholeStepShift) return blocks == 0 ? 0 : ~0U;
   const int run = 1 << (column_shift - 2);
   u32 slots = 0;
   ST_NO_UNROLL
-  for (u32 left = static_cast<u8>(warps >> consumer_warp() * 8); left != 0; left &= left - 1) {
+  for (u32 left = blocks; left != 0; left &= left - 1) {
     slots |= first_slots(run) << ptx::lowest_bit(left) * run;
   }
   return slots;
 }
 
-ST_DEVICE i32 query_position(const Step& step, int half) {
-  return step.item.position + tile_row(half);
-}
-
+/// Most of a function's cost is in what it works out, or looks up, for each query and for each key.
+/// So a lane takes 8 slots of up to 8 rows, in place of its own 32 slots of 2 rows, and the warp
+/// then trades the answers, a byte for each row, through its staging memory.
 template <class Block>
 ST_DEVICE Slots run_mask_function(const AttentionParams& params, const Step& step) {
+  constexpr int kRowBytes = Block::kKeys / 32;
+  constexpr int kLaneRows = 2 * kRowBytes;
+  const int byte = lane_index() / 4 % kRowBytes;
+  const int first_row = lane_index() / 4 / kRowBytes * kLaneRows;
   const i32 sequence = step.item.sequence;
   const i32 head = step.item.head;
-  const i32 key = step.key;
-  const i32 positions[2] = {query_position(step, 0), query_position(step, 1)};
-  Slots allowed{};
+  const i32 position = step.item.position + consumer_warp() * kWarpRows + first_row;
+  const i32 key = step.key + byte * 32;
+  u32 answers[kLaneRows] = {};
   ST_UNROLL
-  for (int i = 0; i < Block::kKeys / 2; ++i) {
-    if (Block::Functions::mask(params.tables, sequence, head, positions[i % 2],
-                               key + slot_column(i / 2))) {
-      allowed.of_row[i % 2] |= 1U << i / 2;
+  for (int i = 0; i < kLaneRows * 8; ++i) {
+    if (Block::Functions::mask(params.tables, sequence, head, position + i / 8,
+                               key + slot_column(i % 8))) {
+      answers[i / 8] |= 1U << i % 8;
     }
   }
+  // A word for each row and each of the four lanes that share it.
+  u32* words = reinterpret_cast<u32*>(Block::at(Block::staging())) +
+               warp_in_group() * kWarpRows * kSlabRowBytes / sizeof(u32);
+  ST_UNROLL
+  for (int row = 0; row < kLaneRows; ++row) {
+    reinterpret_cast<u8*>(words + (first_row + row) * 4 + lane_index() % 4)[byte] =
+        static_cast<u8>(answers[row]);
+  }
+  ptx::sync_warp();
+  const Slots allowed{{words[lane_index()], words[kWarpThreads + lane_index()]}};
+  ptx::sync_warp();
   return allowed;
 }
 
 template <class Block>
-ST_DEVICE Slots visible_slots(const AttentionParams& params, const Step& step) {
+ST_DEVICE Slots slots_under_blocks(const AttentionParams& params, const Step& step) {
   const int column_shift = params.visibility.blocks.column_shift;
   const u32 full = slots_of_blocks(step.full, column_shift);
-  Slots visible{{full, full}};
   if constexpr (Block::Functions::kHasMask) {
-    const u32 partial = slots_of_blocks(step.visited & ~step.full, column_shift);
-    if (partial != 0) {
+    const u32 visited = slots_of_blocks(step.visited, column_shift);
+    if (visited != full) {
       const Slots allowed = run_mask_function<Block>(params, step);
-      visible = {{full | (partial & allowed.of_row[0]), full | (partial & allowed.of_row[1])}};
+      return {{full | (visited & allowed.of_row[0]), full | (visited & allowed.of_row[1])}};
     }
   }
+  return {{full, full}};
+}
+
+template <class Block>
+ST_DEVICE Slots visible_slots(const AttentionParams& params, const Step& step, u32 flags) {
+  Slots visible{{~0U, ~0U}};
+  if (flags & Step::kBlocks) visible = slots_under_blocks<Block>(params, step);
+  if (!(flags & Step::kEdge)) return visible;
   ST_UNROLL
   for (int half = 0; half < 2; ++half) {
     const int row = tile_row(half);
@@ -93,16 +116,22 @@ ST_DEVICE float precise_tanh(float x) {
   return square < 1.0F / 36 ? near_zero : elsewhere;
 }
 
-/// Whether scores are in their logits' order already, so that the scale can wait for the
+/// The scale, or after a tanh the softcap.
+template <class Block>
+ST_DEVICE float last_factor(const AttentionParams& params) {
+  return Block::kScaling == Scaling::kSoftcap ? params.softcap : params.scale;
+}
+
+/// Whether scores are in their logits' order already, so that the last factor can wait for the
 /// multiply-add in front of the exponential.
 template <class Block>
 inline constexpr bool kScalesLate =
-    Block::kScaling == Scaling::kPositive && !Block::Functions::kHasScore;
+    Block::kScaling != Scaling::kAnySign && !Block::Functions::kHasScore;
 
 /// What turns the results of `transform_scores` into base-2 logits. It is positive.
 template <class Block>
 ST_DEVICE float late_scale(const AttentionParams& params) {
-  return kScalesLate<Block> ? params.scale * kLog2E : kLog2E;
+  return kScalesLate<Block> ? last_factor<Block>(params) * kLog2E : 1;
 }
 
 template <class Block>
@@ -111,22 +140,26 @@ ST_DEVICE void transform_scores(float (&scores)[Block::kKeys / 2], const Attenti
   if constexpr (Block::kScaling == Scaling::kSoftcap) {
     const float scale = params.scale * ptx::reciprocal(params.softcap);
     ST_UNROLL
-    for (float& score : scores) score = params.softcap * precise_tanh(score * scale);
-  } else if constexpr (!kScalesLate<Block>) {
-    ST_UNROLL
-    for (float& score : scores) score *= params.scale;
+    for (float& score : scores) score = precise_tanh(score * scale);
   }
+  if constexpr (kScalesLate<Block>) return;
+  ST_UNROLL
+  for (float& score : scores) score *= last_factor<Block>(params);
   if constexpr (Block::Functions::kHasScore) {
     const i32 sequence = step.item.sequence;
     const i32 head = step.item.head;
     const i32 key = step.key;
-    const i32 positions[2] = {query_position(step, 0), query_position(step, 1)};
+    const i32 positions[2] = {step.item.position + tile_row(0), step.item.position + tile_row(1)};
     ST_UNROLL
     for (int i = 0; i < Block::kKeys / 2; ++i) {
       scores[i] = Block::Functions::score(params.tables, scores[i], sequence, head,
                                           positions[i / 2 % 2], key + slot_column(column_slot(i)));
     }
   }
+  // Rounded here, and not fused into the subtraction of the reference: a score function may hide
+  // keys with -1e30, whose rounding error alone would overflow the exponential.
+  ST_UNROLL
+  for (float& score : scores) score = ptx::fma(score, kLog2E, 0);
 }
 
 }  // namespace sparsetile::attn

@@ -11,6 +11,8 @@
 namespace sparsetile::attn {
 
 inline constexpr int kTileQueries = 128;
+/// A column of blocks this wide, as a power of two, covers any step.
+inline constexpr int kWholeStepShift = 7;
 inline constexpr int kAttentionThreads = 384;
 inline constexpr int kScheduleThreads = 1024;
 /// A counter a thread, and one a warp.
@@ -41,7 +43,7 @@ constexpr i64 first_block_row(const mask::Blocks& blocks, const QueryTile& tile,
 
 /// All that hides keys from queries, but for the lengths and the mask function.
 struct Visibility {
-  mask::Blocks blocks;  // without lists, one column of blocks covers any step
+  mask::Blocks blocks;  // without lists, its columns are of kWholeStepShift
   i32 window;           // for none, wider than any query can look
   bool causal;
 };

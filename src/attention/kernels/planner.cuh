@@ -101,7 +101,7 @@ class Planner {
       mask::BlockBits bits{};
       if (row < blocks.rows) bits = mask::bits_of(blocks, first_row + row, column / 32);
       const u32 visited = bits.visited >> column % 32 & columns;
-      const u32 full = Block::Functions::kHasMask ? bits.full >> column % 32 & columns : visited;
+      const u32 full = Block::Functions::kHasMask ? bits.full >> column % 32 & visited : visited;
       cover.visited |= visited * warps << query / kWarpRows * 8;
       cover.full |= full * warps << query / kWarpRows * 8;
       cover.all_full = cover.all_full && full == columns;
@@ -126,9 +126,9 @@ class Planner {
       step.ahead = visibility.causal ? clamp(ahead, -kTileQueries, Block::kKeys) : Block::kKeys;
       step.visited = cover.visited;
       step.full = cover.full;
-      const bool whole = cover.all_full && step.count == Block::kKeys &&
-                         step.ahead == Block::kKeys && step.behind + kTileQueries <= 1;
-      step.flags = flags_ | (whole ? 0 : Step::kMasked);
+      const bool inside = step.count == Block::kKeys && step.ahead == Block::kKeys &&
+                          step.behind + kTileQueries <= 1;
+      step.flags = flags_ | (cover.all_full ? 0 : Step::kBlocks) | (inside ? 0 : Step::kEdge);
     }
     Block::queue().publish(step_++);
     flags_ = 0;

@@ -34,8 +34,10 @@ struct Item {
 /// One tile of keys of an item.
 struct Step {
   static constexpr u32 kFirst = 1;   // of its item
-  static constexpr u32 kMasked = 2;  // some pair may be hidden
-  static constexpr u32 kStop = 4;    // no step: the work has ended
+  static constexpr u32 kBlocks = 2;  // not all of its blocks are full
+  static constexpr u32 kEdge = 4;    // `count`, `behind` or `ahead` hides a pair
+  static constexpr u32 kMasked = kBlocks | kEdge;
+  static constexpr u32 kStop = 8;  // no step: the work has ended
 
   Item item;
   u32 flags;
@@ -51,10 +53,9 @@ struct Step {
 
 struct Control {
   device::PipelineBarriers<kQueueSteps> queue;
-  device::PipelineBarriers<1> queries;
+  device::PipelineBarriers<kMaxStages> queries;
   device::PipelineBarriers<kMaxStages> keys;
   device::PipelineBarriers<kMaxStages> values;
-  u64 turns[kConsumers];
   Step steps[kQueueSteps];
   Item planned;  // the planner's own
 };
@@ -63,17 +64,18 @@ struct Tiles {
   int depth;  // columns of q and k; zeros follow the head size
   int width;  // columns of v and out in one item
   int keys;   // in a step
+  int query_stages;
   int key_stages;
   int value_stages;
-  bool queries_in_registers;
 
   constexpr int depth_slabs() const { return ceil_div(depth, device::kSlabColumns); }
   constexpr int width_slabs() const { return width / device::kSlabColumns; }
+  constexpr int query_bytes() const { return depth_slabs() * kTileQueries * device::kSlabRowBytes; }
   constexpr int key_bytes() const { return depth_slabs() * keys * device::kSlabRowBytes; }
   constexpr int value_bytes() const { return width_slabs() * keys * device::kSlabRowBytes; }
 
   // Offsets in shared memory. The queries come first.
-  constexpr int keys_at() const { return depth_slabs() * kTileQueries * device::kSlabRowBytes; }
+  constexpr int keys_at() const { return query_stages * query_bytes(); }
   constexpr int values_at() const { return keys_at() + key_stages * key_bytes(); }
   constexpr int staging_at() const { return values_at() + value_stages * value_bytes(); }
   constexpr int control_at() const { return staging_at() + kConsumers * device::kSlabBytes; }

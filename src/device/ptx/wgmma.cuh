@@ -27,6 +27,12 @@ ST_DEVICE void pin(float (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
+template <int kCount>
+ST_DEVICE void pin(u32 (&registers)[kCount]) {
+  ST_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 // The instruction names every accumulator register, so each width has its own text.
 // clang-format off
 #define ST_NAMES4 "%0,%1,%2,%3"
