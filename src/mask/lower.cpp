@@ -232,7 +232,8 @@ class Lowering {
     const int a = in[0].node;
     const int b = in[1].node;
     const bool bools = in[0].is_bool && in[1].is_bool;
-    const bool scores = at(a).reads(kScore) || at(b).reads(kScore);
+    const bool scores =
+        (at(a).reads(kScore) || at(b).reads(kScore)) && (is_float(a) || is_float(b));
     if (name == "add") return {arithmetic(scores ? "LooseAdd" : "Add", {a, b})};
     if (name == "sub" && scores) return {arithmetic("LooseAdd", {a, negative(to_float(b))})};
     if (name == "sub") return {arithmetic("Subtract", {a, b})};

@@ -98,6 +98,14 @@ TEST(MaskFunction, HasLimits) {
       refuses<Unsupported>([&] { return MaskFunction(endless); }, "expression", "over 2048 steps"));
 }
 
+TEST(Evaluator, IntegersMadeFromTheScoreStayIntegers) {
+  const ScoreFunction score(
+      [](In x, In, In, In, In) { return ((x > 0) + to_integer(x) - 1) << 1; });
+  std::array x{-2.5F, 0.0F, 3.75F};
+  mask::Evaluator(score).apply({0, 0, 0, 1, 0, 3}, {x.data(), 3, 1});
+  EXPECT_EQ(x, (std::array{-6.0F, -2.0F, 6.0F}));
+}
+
 TEST(Evaluator, TakesRectanglesOfAnySizeEitherWayRound) {
   const ScoreFunction score([](In x, In b, In h, In q, In kv) {
     return 30 * math::tanh(x / 30) - math::pow(2, -(h + 1)) * (q % 7 - kv / 100) + b;
