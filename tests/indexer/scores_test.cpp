@@ -1,6 +1,7 @@
 // index_scores against float64, and select_tokens against the sorted scores.
 
-#include <array>
+#include <cstring>
+#include <memory>
 
 #include "core/arithmetic.h"
 #include "core/tensor.h"
@@ -99,10 +100,69 @@ TEST_P(Indexer, MoreRowsThanOneLaunchTakes) {
     Array scores = call.new_scores();
     run_index_scores(arguments, scores);
     EXPECT_TRUE(call.are_right(scores));
-    if (seeds(0, 1) == 0) return;  // The model is slow to start a block for each row.
+    if (seeds(0, 1) == 0) continue;  // The model is slow to start a block for each row.
     Array picks = call.new_picks();
     run_select_tokens(arguments, picks);
     EXPECT_TRUE(are_top_k(picks, scores));
+  }
+}
+
+TEST_P(Indexer, SelectsWhereTheScoresAloneExceedTheScratch) {
+  if (seeds(0, 1) == 0) GTEST_SKIP() << "too slow for the host model";
+  constexpr std::int64_t kColumns = 262144;
+  const std::int64_t rows = on_gpu() ? 4096 : 12;
+  IndexCall call({.heads = 4, .head_dim = 16, .columns = kColumns});
+  IndexArguments arguments = call.arguments(device());
+  Array scores = call.new_scores();
+  run_index_scores(arguments, scores);
+
+  // Every row has that one query, and a window of its own.
+  for (Tensor* tensor : {&arguments.q, &arguments.weights}) {
+    tensor->shape[0] = rows;
+    tensor->strides[0] = 0;
+  }
+  Array ends(DType::kInt32, {rows}, Layout::kContiguous);
+  for (std::int64_t row = 0; row < rows; ++row) ends.set_integer(row, kColumns - 50 * row);
+  arguments.options.ends = ends.on(device());
+  Array picks = unwritten_picks({rows, 2048});
+  run_select_tokens(arguments, picks);
+  for (const std::int64_t row : {std::int64_t{0}, rows / 3, rows - 1}) {
+    Array end(DType::kInt32, {1}, Layout::kContiguous);
+    end.set_integer(0, ends.get_integer(row));
+    Array one = unwritten_picks({1, 2048});
+    for (int i = 0; i < 2048; ++i) one.set_integer(i, picks.get_integer(row * 2048 + i));
+    EXPECT_TRUE(are_top_k(one, scores, {}, end)) << "row " << row;
+  }
+}
+
+TEST_P(Indexer, PagesPastFourGiB) {
+  constexpr std::int64_t kPageStride = 1'500'000'000;
+  for (const std::int64_t page_size : {64, 3}) {
+    IndexCall call({.form = KeyForm::kPaged, .columns = 2 * page_size, .page_size = page_size});
+    IndexArguments arguments = call.arguments(device());
+    Tensor& data = std::get<Pages>(arguments.k).data;
+    // Only the pages themselves are ever touched.
+    const std::size_t bytes = (call.k.rows() - 1) * kPageStride + call.k.width();
+    const gpu::Buffer on_card = on_gpu() ? gpu::Buffer(0, bytes) : gpu::Buffer();
+    const auto on_host = std::make_unique_for_overwrite<std::byte[]>(on_gpu() ? 0 : bytes);
+    data.data = on_gpu() ? on_card.data() : on_host.get();
+    data.strides[0] = kPageStride;
+    // The first page of the sequence moves to the last place.
+    const std::vector<unsigned char> pages = call.k.bytes();
+    for (const std::int64_t entry : {0, 1}) {
+      const std::int64_t place = call.k.rows() - 1 - entry;
+      const unsigned char* page = &pages[call.block_table.get_integer(entry) * call.k.width()];
+      if (on_gpu()) {
+        gpu::copy_to_device(0, slice(data, 0, place).data, page, call.k.width());
+      } else {
+        std::memcpy(slice(data, 0, place).data, page, call.k.width());
+      }
+      call.block_table.set_integer(entry, place);
+    }
+    arguments.options.block_table = call.block_table.on(device());
+    Array scores = call.new_scores();
+    run_index_scores(arguments, scores);
+    EXPECT_TRUE(call.are_right(scores)) << "pages of " << page_size;
   }
 }
 
