@@ -40,6 +40,12 @@ struct AttentionFlags {
   BlockSize block;
 };
 
+struct SelectTokensFlags {
+  std::int64_t top_k = 2048;
+  /// 0 takes it from the shape of the pages.
+  std::int64_t page_size = 0;
+};
+
 /// The benchmark's cases, separated by commas.
 std::string case_names();
 
@@ -47,6 +53,8 @@ void bench(const BenchOptions& options, DeviceChoice device);
 void demo(DeviceChoice device);
 void run_sparse_mla(const RunOptions& options, const SparseMlaFlags& flags, DeviceChoice device);
 void run_attention(const RunOptions& options, const AttentionFlags& flags, DeviceChoice device);
+void run_select_tokens(const RunOptions& options, const SelectTokensFlags& flags,
+                       DeviceChoice device);
 void print_info();
 void precompile_kernels(const std::string& architecture);
 

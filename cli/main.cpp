@@ -74,6 +74,7 @@ struct Flags {
   RunOptions run;
   SparseMlaFlags sparse_mla;
   AttentionFlags attention;
+  SelectTokensFlags select_tokens;
   std::string architecture = "sm_90a";
 };
 
@@ -184,6 +185,17 @@ void add_attention(CLI::App& run, Flags& flags) {
                    "Make a row's bits independent of the other rows");
 }
 
+void add_select_tokens(CLI::App& run, Flags& flags) {
+  CLI::App& command = add_operation(
+      run, "select-tokens", "q, k, weights [k_scale, starts, ends, block_table, q_starts] -> picks",
+      flags, [&] { run_select_tokens(flags.run, flags.select_tokens, flags.device); });
+  constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
+  add_number(command, "--top-k", flags.select_tokens.top_k, kOne, kLargest,
+             "How many keys each query picks (default: 2048)");
+  add_number(command, "--page-size", flags.select_tokens.page_size, kOne, kLargest,
+             "The tokens in a page, for FP8 pages of shape [num_pages, bytes]");
+}
+
 /// Has a missing or unknown subcommand refused with the names of those that exist.
 void require_subcommand(CLI::App& parent, const std::string& noun) {
   parent.require_subcommand(0, 1);
@@ -215,6 +227,7 @@ int parse_and_run(int argc, char** argv) {
   add_device_flags(run, flags);
   add_sparse_mla(run, flags);
   add_attention(run, flags);
+  add_select_tokens(run, flags);
   require_subcommand(run, "operation");
   add_bench(app, flags);
   app.add_subcommand("info", "Say which back ends work here")->callback(print_info);

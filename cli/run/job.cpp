@@ -19,11 +19,14 @@ DType floating_dtype(const io::StoredTensor& stored) {
   return *stored.type.nearest_dtype();
 }
 
-/// The type that the values share, or else float32, which holds any mix.
+/// The type that the values share, or else float32, which holds any mix. FP8 pages may come as
+/// integers of one byte, which have no say.
 DType common_dtype(const Inputs& inputs, const std::vector<std::string>& names) {
   DType common = floating_dtype(inputs.get(names.front()));
   for (const std::string& name : names) {
-    if (floating_dtype(inputs.get(name)) != common) common = DType::kFloat32;
+    const io::StoredTensor& stored = inputs.get(name);
+    if (stored.type.is_integer() && stored.type.bytes == 1) continue;
+    if (floating_dtype(stored) != common) common = DType::kFloat32;
   }
   return common;
 }
@@ -52,7 +55,15 @@ void run_on(const Backend& backend, const Operation& operation, const Inputs& in
 
 }  // namespace
 
-Tensor Job::values(const std::string& name) { return load(inputs_.get(name), dtype_); }
+Tensor Job::values(const std::string& name) {
+  floating_dtype(inputs_.get(name));  // Refuses integers.
+  return load(inputs_.get(name), dtype_);
+}
+
+Tensor Job::bytes(const std::string& name) {
+  const io::StoredTensor& stored = inputs_.get(name);
+  return load(stored, stored.type.is_floating() ? DType::kFloat8E4M3 : DType::kUInt8);
+}
 
 Tensor Job::floats(const std::string& name) {
   return load(inputs_.get(name), floating_dtype(inputs_.get(name)));

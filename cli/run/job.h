@@ -29,6 +29,9 @@ class Job {
   Tensor bools(const std::string& name);
   /// Memory that lasts as long as the job.
   Tensor scratch(DType dtype, const Dims& shape);
+  /// Whether an input has one byte an element, and those bytes as they are.
+  bool is_bytes(const std::string& name) const { return inputs_.get(name).type.bytes == 1; }
+  Tensor bytes(const std::string& name);
 
   Tensor result(const std::string& name, DType dtype, const Dims& shape);
   Context context(std::size_t workspace_bytes);

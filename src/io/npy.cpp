@@ -96,6 +96,7 @@ StoredType parse_type(std::string_view descr) {
   const int bytes = descr[1] - '0';
   if (descr[0] == 'f' && bytes > 1) type.kind = Kind::kFloat;
   if (descr[0] == 'V' && bytes == 2) type.kind = Kind::kBFloat;
+  if (descr[0] == 'V' && bytes == 1) type.kind = Kind::kE4m3;
   if (descr[0] == 'i') type.kind = Kind::kSigned;
   if (descr[0] == 'u') type.kind = Kind::kUnsigned;
   if (type.kind != Kind::kOther || type.is_bool()) type.bytes = bytes;

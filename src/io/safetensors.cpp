@@ -26,11 +26,11 @@ constexpr const char* kMetadata = "__metadata__";
 
 const std::vector<StoredType>& known_types() {
   static const std::vector<StoredType> types = {
-      {Kind::kBFloat, 2, "BF16"},   {Kind::kFloat, 2, "F16"},     {Kind::kFloat, 4, "F32"},
-      {Kind::kFloat, 8, "F64"},     {Kind::kSigned, 1, "I8"},     {Kind::kSigned, 2, "I16"},
-      {Kind::kSigned, 4, "I32"},    {Kind::kSigned, 8, "I64"},    {Kind::kUnsigned, 1, "U8"},
-      {Kind::kUnsigned, 2, "U16"},  {Kind::kUnsigned, 4, "U32"},  {Kind::kUnsigned, 8, "U64"},
-      {Kind::kOther, 1, "BOOL"},    {Kind::kOther, 1, "F8_E4M3"}, {Kind::kOther, 1, "F8_E5M2"},
+      {Kind::kBFloat, 2, "BF16"},   {Kind::kFloat, 2, "F16"},    {Kind::kFloat, 4, "F32"},
+      {Kind::kFloat, 8, "F64"},     {Kind::kSigned, 1, "I8"},    {Kind::kSigned, 2, "I16"},
+      {Kind::kSigned, 4, "I32"},    {Kind::kSigned, 8, "I64"},   {Kind::kUnsigned, 1, "U8"},
+      {Kind::kUnsigned, 2, "U16"},  {Kind::kUnsigned, 4, "U32"}, {Kind::kUnsigned, 8, "U64"},
+      {Kind::kOther, 1, "BOOL"},    {Kind::kE4m3, 1, "F8_E4M3"}, {Kind::kOther, 1, "F8_E5M2"},
       {Kind::kOther, 1, "F8_E8M0"}, {Kind::kOther, 8, "C64"}};
   return types;
 }

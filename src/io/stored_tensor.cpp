@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "core/errors.h"
+#include "core/fp8.h"
 #include "core/half.h"
 #include "core/tensor.h"
 
@@ -22,6 +23,7 @@ using Kind = StoredType::Kind;
 double decode_float(const StoredType& type, std::uint64_t bits) {
   if (type.bytes == 8) return std::bit_cast<double>(bits);
   if (type.bytes == 4) return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
+  if (type.kind == Kind::kE4m3) return e4m3_to_float(bits);
   return type.kind == Kind::kBFloat ? bfloat16_to_float(bits) : float16_to_float(bits);
 }
 
@@ -47,6 +49,7 @@ std::int64_t column_major_position(const std::vector<std::int64_t>& shape, std::
 std::string StoredType::name() const {
   constexpr const char* kPrefixes[] = {"float", "bfloat", "int", "uint"};
   if (kind == Kind::kOther) return label;
+  if (kind == Kind::kE4m3) return std::string(to_string(DType::kFloat8E4M3));
   return fmt::format("{}{}", kPrefixes[static_cast<int>(kind)], 8 * bytes);
 }
 
@@ -60,6 +63,8 @@ std::optional<DType> StoredType::nearest_dtype() const {
       return bytes <= 4 ? DType::kInt32 : DType::kInt64;
     case Kind::kUnsigned:
       return bytes < 4 ? DType::kInt32 : DType::kInt64;
+    case Kind::kE4m3:
+      return DType::kFloat8E4M3;
     case Kind::kOther:
       break;
   }
@@ -113,6 +118,8 @@ std::int64_t LoadedTensor::convert(DType dtype, std::int64_t first, std::int64_t
       static_cast<std::int64_t*>(target)[i] = decode_integer(type, bits);
     } else if (dtype == DType::kInt32) {
       static_cast<std::int32_t*>(target)[i] = static_cast<std::int32_t>(decode_integer(type, bits));
+    } else if (size_of(dtype) == 1) {
+      static_cast<std::uint8_t*>(target)[i] = static_cast<std::uint8_t>(bits);
     } else {
       const double value = decode_float(type, bits);
       store_float(target, dtype, i, static_cast<float>(value));

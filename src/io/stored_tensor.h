@@ -16,7 +16,7 @@ namespace sparsetile::io {
 inline constexpr std::size_t kMaxStoredRank = 64;
 
 struct StoredType {
-  enum class Kind : std::uint8_t { kFloat, kBFloat, kSigned, kUnsigned, kOther };
+  enum class Kind : std::uint8_t { kFloat, kBFloat, kSigned, kUnsigned, kE4m3, kOther };
 
   Kind kind = Kind::kOther;
   /// 0 where the size is unknown or no whole number of bytes.
@@ -25,7 +25,9 @@ struct StoredType {
   std::string label;
   bool big_endian = false;
 
-  bool is_floating() const { return kind == Kind::kFloat || kind == Kind::kBFloat; }
+  bool is_floating() const {
+    return kind == Kind::kFloat || kind == Kind::kBFloat || kind == Kind::kE4m3;
+  }
   bool is_integer() const { return kind == Kind::kSigned || kind == Kind::kUnsigned; }
   bool is_bool() const { return label == "|b1" || label == "BOOL"; }
   /// Such as "float64".
@@ -57,8 +59,8 @@ class LoadedTensor {
   explicit LoadedTensor(const StoredTensor& stored);
 
   /// Writes `count` elements from `first` on, in row-major order, as `dtype`: a floating type for
-  /// floating data, and for integers `nearest_dtype`. uint64 saturates. Returns how many finite
-  /// values became infinite.
+  /// floating data, and for integers `nearest_dtype`. uint64 saturates. A one-byte `dtype` takes
+  /// one-byte data as it is. Returns how many finite values became infinite.
   std::int64_t convert(DType dtype, std::int64_t first, std::int64_t count, void* target) const;
 
  private:

@@ -32,7 +32,7 @@ def load_output():
     start = 8 + int.from_bytes(content[:8], "little")
     entries = json.loads(content[8:start])
     del entries["__metadata__"]
-    types = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32}
+    types = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32, "I32": np.int32}
     return {
         name: np.frombuffer(
             content[start:][slice(*entry["data_offsets"])], types[entry["dtype"]]
