@@ -64,11 +64,11 @@ def time_form(form: Form, limit: float) -> tuple[float, list[Tensor]]:
 
 def best_of_torch(forms: dict[str, Form]) -> tuple[float, str, Tensor]:
     best, winner, result = math.inf, "", []
-    for run in runs():
+    for _ in runs():
         contenders = {}
         for name, form in forms.items():
             seconds, parts = time_form(form, limit=1.3 * best)
-            if seconds < math.inf or name == winner or run == 0:  # A first run may be cold.
+            if seconds < math.inf or name == winner:
                 contenders[name] = form
             if seconds < best:
                 best, winner, result = seconds, name, parts
