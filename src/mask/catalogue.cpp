@@ -81,7 +81,8 @@ Entry entry(std::string_view name) {
 std::span<const Entry> catalogue() {
   // clang-format off
   static const Entry kEntries[]{
-      AT(Widen, i32), AT(Narrow, i64), AT(ToFloat, i32), AT(ToFloat, i64), AT(Truncate, float),
+      AT(Widen, i32), AT(WidenUnsigned, i32), AT(Narrow, i64),
+      AT(ToFloat, i32), AT(ToFloat, i64), AT(Truncate, float),
       ON_NUMBERS(Add), ON_NUMBERS(Subtract), ON_NUMBERS(Multiply), ON_NUMBERS(FloorDivide),
       ON_NUMBERS(Modulo), ON_NUMBERS(Minimum), ON_NUMBERS(Maximum),
       AT(LooseAdd, float, float), AT(Divide, float, float),

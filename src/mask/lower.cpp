@@ -151,7 +151,9 @@ class Lowering {
   }
 
   int to_int64(int node) {
-    return at(node).type == Type::kInt64 ? node : add(describe("Widen", {node}));
+    if (at(node).type == Type::kInt64) return node;
+    const bool is_place = at(node).operation != nullptr && at(node).operation->name == "Place";
+    return add(describe(is_place ? "WidenUnsigned" : "Widen", {node}));
   }
 
   Value negation(int truth) { return {emit("Xor", {truth, integer(1)}), true}; }

@@ -148,12 +148,12 @@ TEST_P(MaskArithmetic, Floats) {
 }
 
 TEST_P(MaskArithmetic, PowersOfTwoAreExact) {
-  const MaskFunction exact([](In, In, In q, In) {
-    const Expression power = math::exp2(q);
-    return (power == math::where(q < 0, 1.0 / (1 << -q), 1 << q)) & (math::log2(power) == q) &
-           (math::pow(2.0, q) == power);
+  const MaskFunction exact([](In, In h, In q, In) {
+    const Expression power = math::where(q < 0, 1.0 / (1 << -q), 1 << q);
+    return math::where(h == 0, math::exp2(q) == power,
+                       math::where(h == 1, math::log2(power) == q, math::pow(2.0, q) == power));
   });
-  EXPECT_EQ(built_kinds(exact, {1, 1, 120, 1}, device(), -60), Kinds{2});
+  EXPECT_EQ(built_kinds(exact, {1, 3, 120, 1}, device(), -60), Kinds(3, 2));
 }
 
 TEST_P(MaskArithmetic, TablesOfEveryType) {

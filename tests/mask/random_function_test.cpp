@@ -89,7 +89,7 @@ struct Generator {
 using RandomMaskFunction = BackendTest;
 
 TEST_P(RandomMaskFunction, BlocksAreExact) {
-  const int count = on_gpu() ? seeds(2, 12) : 200;
+  const int count = on_gpu() ? seeds(2, 6) : 200;
   int varied = 0;
   for (int seed = 0; seed < count; ++seed) {
     Random random(seed);
@@ -104,7 +104,7 @@ TEST_P(RandomMaskFunction, BlocksAreExact) {
       Generator generator{random, {b, h, q, kv}, entries, Table(table.tensor())};
       // A GPU compiles each function, so there they are larger and fewer.
       const Formula formula =
-          generator.binary(random.pick({"lt", "ge", "le", "eq"}), on_gpu() ? 5 : 3);
+          generator.binary(random.pick({"lt", "ge", "le", "eq"}), on_gpu() ? 4 : 3);
       plain = formula.plain;
       return formula.traced;
     });

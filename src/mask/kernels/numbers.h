@@ -31,7 +31,12 @@ T load_from(i64 address) {
 // compiler from sharing its steps between the pairs of a tile.
 
 inline float power_of_two(float x) { return exp2f(x); }
-inline float binary_logarithm(float x) { return __log2f(x); }
+
+/// The hardware's logarithm is not exact at powers of two, where masks tend to round it down.
+inline float binary_logarithm(float x) {
+  const float close = __log2f(x);
+  return (__float_as_uint(x) & 0x7FFFFF) == 0 ? rintf(close) : close;
+}
 
 /// Less whole turns, which the hardware's sine and cosine lose precision on.
 inline float within_half_turn(float x) {

@@ -42,6 +42,12 @@ struct Widen {
   static Integers over(Integers a) { return a; }
 };
 
+/// For a number that is not negative, which is then cheaper to multiply.
+struct WidenUnsigned {
+  static i64 of(i32 a) { return static_cast<u32>(a); }
+  static Integers over(Integers a) { return a; }
+};
+
 struct Narrow {
   static i32 of(i64 a) { return static_cast<i32>(a); }
   static Integers over(Integers a) { return a; }
