@@ -2,6 +2,7 @@
 
 // e4m3 numbers times a scale, rounded to bfloat16: the values that reading a cache gives.
 
+#include "device/ptx/fp8.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/pairs.cuh"
 
@@ -42,7 +43,7 @@ class AnyScale {
 
   template <int kFirst>
   ST_DEVICE u32 times(u32 word) const {
-    const u32 pair = ptx::e4m3_pair_to_float16(static_cast<u16>(word >> (8 * kFirst)));
+    const u32 pair = ptx::widen_e4m3(static_cast<u16>(word >> (8 * kFirst)));
     return ptx::pack<Half::kBFloat16>(ptx::widen<Half::kFloat16>(static_cast<u16>(pair)) * scale_,
                                       ptx::widen<Half::kFloat16>(pair >> 16) * scale_);
   }

@@ -4,24 +4,11 @@
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
 #include "layout/copy.h"
+#include "mla/gpu_source.h"
 #include "mla/plan.h"
 
 namespace sparsetile::mla {
 namespace {
-
-Picks picks_of(const Source& source) {
-  const pages::Layout* pages = source.pages();
-  return {.indices = gpu::make_view<4>(source.indices),
-          .lengths = gpu::make_view<2>(source.lengths),
-          .block_table = gpu::make_view<2>(source.block_table),
-          .kv_lengths = gpu::make_view<1>(source.kv_lengths),
-          .kv_stride = source.kv_stride,
-          .page_size = keys_of(source).page_size,
-          .count = source.indices ? static_cast<i32>(source.picks()) : 0,
-          .range = static_cast<i32>(source.rows()),
-          .pages = pages != nullptr ? static_cast<i32>(pages->pages) : 0,
-          .causal = source.causal};
-}
 
 /// Queues one planned call.
 class Launcher {

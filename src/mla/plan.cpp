@@ -1,14 +1,13 @@
 #include "mla/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include "core/arithmetic.h"
 #include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
-#include "gpu/view.h"
+#include "mla/gpu_source.h"
 #include "mla/kernels/storage.h"
 
 namespace sparsetile::mla {
@@ -62,24 +61,13 @@ void check_limits(const Problem& problem) {
   }
 }
 
-/// Whether the rows can be copied 16 bytes at a time, and found with 32-bit multiplications.
-bool has_aligned_rows(const Source& source) {
-  const Keys keys = keys_of(source);
-  const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(keys.data));
-  const i64 offsets =
-      address | keys.batch_stride | keys.group_stride | keys.row_stride | keys.page_gap;
-  return source.rows() == 0 ||
-         (offsets % device::kPieceBytes == 0 && keys.column_stride == 2 &&
-          std::max(std::abs(keys.row_stride), std::abs(keys.page_gap)) <= kMaxInt32);
-}
-
 Variant variant_of(const Problem& problem) {
   const Source& extra = problem.extra ? *problem.extra : problem.source;
   return {.dtype = problem.q.dtype,
           .head_dim = static_cast<int>(problem.head_dim()),
           .value_dim = static_cast<int>(problem.value_dim()),
           .group_heads = static_cast<int>(problem.group_heads()),
-          .aligned_keys = has_aligned_rows(problem.source) && has_aligned_rows(extra),
+          .aligned_keys = keys_of(problem.source).grid.unit != 0 && keys_of(extra).grid.unit != 0,
           .format = problem.source.format(),
           .extra_format = extra.format()};
 }
@@ -235,35 +223,6 @@ Tensor split_heads(const Tensor& tensor, std::int64_t groups) {
   view.shape[3] /= groups;
   view.strides[2] = view.shape[3] * view.strides[3];
   return view;
-}
-
-Keys keys_of(const Source& source) {
-  Keys keys{};
-  if (const Tensor* tensor = source.tensor()) {
-    const device::View<4> view = gpu::make_view<4>(*tensor);
-    const int bytes = size_of(tensor->dtype);
-    keys.data = static_cast<const u8*>(view.data);
-    keys.batch_stride = view.strides[0] * bytes;
-    keys.row_stride = view.strides[1] * bytes;
-    keys.group_stride = view.strides[2] * bytes;
-    keys.column_stride = view.strides[3] * bytes;
-    keys.page_size = device::Divisor::of(1);
-    return keys;
-  }
-  const pages::Layout& pages = *source.pages();
-  const std::int64_t page_size = std::max<std::int64_t>(pages.page_size, 1);
-  const auto gap = [&](std::int64_t stride) {
-    return pages.pages > 1 ? pages.page_stride - page_size * stride : 0;
-  };
-  keys.data = reinterpret_cast<const u8*>(pages.data);
-  keys.row_stride = pages.row_stride;
-  keys.page_gap = gap(pages.row_stride);
-  keys.column_stride = pages.format == PageFormat::kPlain ? pages.column_stride : 2;
-  keys.scales = keys.data + pages.scales_at;
-  keys.scale_stride = pages.scale_stride;
-  keys.scale_gap = gap(pages.scale_stride);
-  keys.page_size = device::Divisor::of(static_cast<u32>(page_size));
-  return keys;
 }
 
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {

@@ -78,9 +78,6 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 /// `q` or `out` as the kernels see it: [B, S, G, H / G, columns].
 Tensor split_heads(const Tensor& tensor, std::int64_t groups);
 
-/// Where a source's rows lie. A stride that no row uses is 0.
-Keys keys_of(const Source& source);
-
 /// The columns of the narrow kernel for this many heads in a group; 0 where the wide one runs.
 int narrow_heads(int group_heads);
 

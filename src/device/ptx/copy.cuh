@@ -7,6 +7,13 @@
 
 namespace sparsetile::ptx {
 
+/// `base + count * bytes`, in one instruction: the compiler would split `base` into its terms.
+ST_DEVICE const u8* advance(const u8* base, u32 count, u32 bytes) {
+  const u8* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(bytes), "l"(base));
+  return address;
+}
+
 /// Copies 16 aligned bytes, or writes zeros without reading `source`.
 ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
   asm volatile(

@@ -14,13 +14,6 @@ ST_DEVICE u32 extend_bytes(u32 word) {
   return pair;
 }
 
-/// Exact.
-ST_DEVICE u32 e4m3_pair_to_float16(u16 bytes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-  return pair;
-}
-
 /// Multiplies two pairs of bfloat16 numbers, subnormal ones too, and rounds to nearest even.
 ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
   u32 product;

@@ -18,11 +18,11 @@ class Gatherer {
     const auto ring = Block::template ring<kChunk>();
     for (u32 step = 0;; ++step) {
       const u32 flags = Block::await_step(step);
-      ring.acquire(step);
       if (flags & Step::kKeys) {
         with_loader(params, flags,
                     [&](auto loader, const Keys& keys) { gather(loader, params, keys, step); });
       } else {
+        ring.acquire(step);
         if (flags & Step::kStart) load_queries(params, step);
         ptx::mbarrier_arrive(ring.full_barrier(step));
       }
@@ -49,7 +49,7 @@ class Gatherer {
   ST_DEVICE static void gather(Chosen /*loader*/, const AttentionParams& params, const Keys& keys,
                                u32 step) {
     Chosen::load(Block::template buffer<kChunk>(step), keys, Block::entry(step),
-                 [&] { prefetch_keys(params, step + 1); });
+                 [&] { Block::template ring<kChunk>().acquire(step); }, [&] { prefetch_keys(params, step + 1); });
     const u32 barrier = Block::template ring<kChunk>().full_barrier(step);
     if constexpr (Chosen::kAsynchronous) {
       ptx::arrive_after_copies(barrier);

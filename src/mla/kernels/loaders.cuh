@@ -10,24 +10,40 @@
 
 namespace sparsetile::mla {
 
-/// A source's rows, from some byte of each on.
+/// The rows of one tile. A single warp issues every copy of a chunk, so each instruction between
+/// two copies delays the tile: a lane locates just two rows, and the others get them as 32-bit codes.
 template <bool kAligned>
-class RowReader {
+class TileRows {
  public:
-  ST_DEVICE RowReader(const Keys& keys, const Item& item, i64 byte)
+  static constexpr u32 kAbsent = ~0U;
+
+  /// Addresses are of each row's `byte`th byte.
+  ST_DEVICE TileRows(const Keys& keys, const Step& step, i64 byte)
       : keys_(keys),
-        first_(keys.data + item.batch * keys.batch_stride + item.group * keys.group_stride + byte) {
+        first_((kAligned ? keys.grid.origin : keys.data) + step.item.batch * keys.batch_stride +
+               step.item.group * keys.group_stride + byte),
+        unit_(keys.grid.unit) {
+    ST_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const i32 row = step.rows[half * kWarpThreads + lane_index()];
+      const RowGrid& grid = keys.grid;
+      const u32 units = grid.first + row * grid.row_units + keys.page_size.divide(row) * grid.gap_units;
+      own_[half] = row < 0 ? kAbsent : (kAligned ? units : row);
+    }
   }
 
-  ST_DEVICE const u8* row(i32 index) const {
-    const i64 slot = index;
-    const i64 page = static_cast<i32>(keys_.page_size.divide(index));
-    if constexpr (kAligned) {
-      return first_ + slot * static_cast<i32>(keys_.row_stride) +
-             page * static_cast<i32>(keys_.page_gap);
-    } else {
-      return index < 0 ? first_ : first_ + slot * keys_.row_stride + page * keys_.page_gap;
-    }
+  /// The code of row `32 * half + lane`.
+  ST_DEVICE u32 own_code(int half) const { return own_[half]; }
+
+  /// The code of row `first + later`, which lie in the same half of the tile. A whole warp calls it.
+  ST_DEVICE u32 code(int first, int later) const {
+    return ptx::shuffle(first < kWarpThreads ? own_[0] : own_[1], first % kWarpThreads + later);
+  }
+
+  ST_DEVICE const u8* address(u32 code) const {
+    if constexpr (kAligned) return ptx::advance(first_, code, unit_);
+    if (code == kAbsent) return first_;
+    return first_ + code * keys_.row_stride + keys_.page_size.divide(code) * keys_.page_gap;
   }
 
   /// Starts the copy of 16 bytes to an offset in shared memory.
@@ -53,38 +69,41 @@ class RowReader {
  private:
   const Keys& keys_;
   const u8* first_;
+  u32 unit_;
+  u32 own_[2];
 };
 
-/// Copies `kColumns` 16-bit numbers of each row, from `byte` on, into slabs. Eight lanes copy a
-/// slab's 128 bytes of one row, so the warp works on four rows at a time.
-template <bool kAligned, int kColumns>
-ST_DEVICE void fetch_plain_columns(u32 slabs, const Keys& keys, const Step& step, i64 byte) {
-  constexpr int kLaneRows = kTileKeys / 4;
+/// Copies `kColumns` 16-bit numbers of each row, from `kByte` on, into slabs. Eight lanes copy a
+/// slab's 128 bytes of one row, so the warp works on four rows at a time. `acquire` is called
+/// before the first copy.
+template <bool kAligned, int kColumns, class Acquire>
+ST_DEVICE void fetch_plain_columns(u32 slabs, const Keys& keys, const Step& step, i64 byte, Acquire acquire) {
+  constexpr int kRounds = kTileKeys / 4;
   const int piece = lane_index() % 8;
-  const int first_row = lane_index() / 8 * kLaneRows;
+  const int later = lane_index() / 8;
   const i64 column_stride = kAligned ? 2 : keys.column_stride;
-  const RowReader<kAligned> reader(keys, step.item, byte + piece * kPieceColumns * column_stride);
-  const u32 first_target = slabs + piece_offset(first_row, piece);
-  const auto fetch_row = [&](int row, i32 index) {
-    const u32 target = (first_target ^ (row % 8 * kPieceBytes)) + row * kSlabRowBytes;
-    const u8* source = reader.row(index);
+  const TileRows<kAligned> rows(keys, step, byte + piece * kPieceColumns * column_stride);
+  const u32 first_target = slabs + piece_offset(later, piece);
+  const auto fetch_rows = [&](int first, u32 code) {
+    const u32 target = (first_target ^ (first % 8 * kPieceBytes)) + first * kSlabRowBytes;
+    const u8* source = rows.address(code);
     ST_UNROLL
     for (int column = 0; column < kColumns; column += kSlabColumns) {
       if (column + kSlabColumns > kColumns && column + piece * kPieceColumns >= kColumns) continue;
-      reader.fetch(target + column / kSlabColumns * kSlabBytes, source + column * column_stride,
-                   index >= 0);
+      rows.fetch(target + column / kSlabColumns * kSlabBytes, source + column * column_stride, code != rows.kAbsent);
     }
   };
   if constexpr (kAligned) {
+    u32 codes[kRounds];
     ST_UNROLL
-    for (int row = 0; row < kLaneRows; row += 4) {
-      const Words4 four = *reinterpret_cast<const Words4*>(step.rows + first_row + row);
-      ST_UNROLL
-      for (int i = 0; i < 4; ++i) fetch_row(row + i, static_cast<i32>(four.word[i]));
-    }
+    for (int i = 0; i < kRounds; ++i) codes[i] = rows.code(4 * i, later);
+    acquire();
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) fetch_rows(4 * i, codes[i]);
   } else {
+    acquire();
     ST_NO_UNROLL
-    for (int row = 0; row < kLaneRows; ++row) fetch_row(row, step.rows[first_row + row]);
+    for (int i = 0; i < kRounds; ++i) fetch_rows(4 * i, rows.code(4 * i, later));
   }
 }
 
@@ -93,12 +112,11 @@ struct PlainLoader {
   /// Whether the buffer is still to be filled by copies in flight when `load` returns.
   static constexpr bool kAsynchronous = Shape::kAlignedKeys;
 
-  template <class Meanwhile>
-  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step,
-                             Meanwhile /*meanwhile*/) {
+  template <class Acquire, class Meanwhile>
+  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step, Acquire acquire, Meanwhile /*meanwhile*/) {
     const i64 column_stride = Shape::kAlignedKeys ? 2 : keys.column_stride;
     fetch_plain_columns<Shape::kAlignedKeys, columns_in_chunk(Shape::kHeadDim, kChunk)>(
-        buffer, keys, step, kChunk * kChunkColumns * column_stride);
+        buffer, keys, step, kChunk * kChunkColumns * column_stride, acquire);
   }
 
   ST_DEVICE static void prefetch(const Keys& /*keys*/, const Step& /*step*/) {}
@@ -113,13 +131,13 @@ class Fp8Loader {
   static constexpr bool kAsynchronous = false;
 
   /// Calls `meanwhile` while the copies are in flight.
-  template <class Meanwhile>
-  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step, Meanwhile meanwhile) {
+  template <class Acquire, class Meanwhile>
+  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step, Acquire acquire, Meanwhile meanwhile) {
+    acquire();
     const u32 first_piece = buffer + piece_offset(lane_index() / 4, lane_index() % 4 * 2);
     fetch_quantised(first_piece, keys, step);
     if constexpr (kChunk == kChunks - 1) {
-      fetch_plain_columns<kAligned, kSlabColumns>(buffer + kSlabs * kSlabBytes, keys, step,
-                                                  kTailByte);
+      fetch_plain_columns<kAligned, kSlabColumns>(buffer + kSlabs * kSlabBytes, keys, step, kTailByte, [] {});
     }
     float scales[2][kScales];
     load_scales(scales[0], keys, step.rows[lane_index()]);
@@ -143,12 +161,12 @@ class Fp8Loader {
   ST_DEVICE static void prefetch(const Keys& keys, const Step& step) {
     constexpr int kBytes =
         kChunk == kChunks - 1 ? kTailByte + kSlabRowBytes - kFirstByte : kChunkColumns;
-    const RowReader<kAligned> reader(keys, step.item, kFirstByte);
+    const TileRows<kAligned> reader(keys, step, kFirstByte);
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {
       const i32 row = step.rows[half * kWarpThreads + lane_index()];
       if (row < 0) continue;
-      const u8* bytes = reader.row(row);
+      const u8* bytes = reader.address(reader.own_code(half));
       ST_UNROLL
       for (int byte = 0; byte < kBytes; byte += 64) ptx::prefetch(bytes + byte);
       if constexpr (kChunk == kChunks - 1) ptx::prefetch(bytes + kBytes - 1);
@@ -176,15 +194,15 @@ class Fp8Loader {
   }
 
   ST_DEVICE static void fetch_quantised(u32 first_piece, const Keys& keys, const Step& step) {
-    const RowReader<kAligned> reader(keys, step.item, kFirstByte + lane_index() % 4 * kPieceBytes);
+    const TileRows<kAligned> reader(keys, step, kFirstByte + lane_index() % 4 * kPieceBytes);
     ST_UNROLL
     for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-      const i32 index = step.rows[row + lane_index() / 4];
-      const u8* source = reader.row(index);
+      const u32 index = reader.code(row, lane_index() / 4);
+      const u8* source = reader.address(index);
       ST_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
         reader.fetch(first_piece + row * kSlabRowBytes + slab * kSlabBytes,
-                     source + i64{slab} * kSlabColumns, index >= 0);
+                     source + i64{slab} * kSlabColumns, index != reader.kAbsent);
       }
     }
   }

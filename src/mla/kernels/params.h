@@ -23,6 +23,16 @@ inline constexpr int kJoinResidentBlocks = 8;
 
 enum class KeyFormat : u8 { kPlain, kFp8V32, kFp8V4 };
 
+/// Aligned rows lie a whole number of units past `origin`, fewer than 2^32 - 1: modulo 2^32,
+/// `first + r * row_units + r / page_size * gap_units`. `unit` is 0 for rows that do not.
+struct RowGrid {
+  const u8* origin;
+  u32 unit;
+  u32 first;
+  u32 row_units;
+  u32 gap_units;
+};
+
 /// Where a source's rows lie, in bytes. Row `r` is `r * row_stride + r / page_size * page_gap` past
 /// the first of its batch and group, and its scales follow the same rule.
 struct Keys {
@@ -35,6 +45,7 @@ struct Keys {
   const u8* scales;
   i64 scale_stride;
   i64 scale_gap;
+  RowGrid grid;
   device::Divisor page_size;
 };
 

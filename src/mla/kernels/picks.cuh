@@ -23,12 +23,6 @@ ST_DEVICE int queries_in(const Tiling& tiling, const Item& item) {
   return device::clamp(tiling.queries - item.query, 0, tiling.tile_queries);
 }
 
-struct Place {
-  i32 sequence;  // negative for a padding row
-  i32 position;
-  i32 queries;  // of the sequence
-};
-
 /// `kLanes` lanes call it together: one, or a whole warp.
 template <int kLanes>
 ST_DEVICE Place place_of(const Sequences& sequences, const Tiling& tiling, const Item& item) {
@@ -79,7 +73,7 @@ ST_DEVICE u32 visible_rows(const Picks& picks, const Sequences& sequences, const
                          ? sequences.q_offset
                          : device::clamp(device::load_integer(sequences.q_offsets, place.sequence),
                                          -kLimit, kLimit);
-  const i64 tokens = offset + place.position + 1;
+  const i64 tokens = offset + (place.position + 1);
   const i64 rows = picks.kv_stride == 1 ? tokens : small_quotient(tokens, picks.kv_stride);
   return static_cast<u32>(device::clamp<i64>(rows, 0, picks.range));
 }

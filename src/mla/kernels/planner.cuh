@@ -23,8 +23,10 @@ class Planner {
       } else if (params_.picks[0].kv_lengths.data != nullptr) {
         plan_dense(place);
       } else {
+        if (lane_index() == 0) notes().place = place;
+        ptx::sync_warp();
         ST_NO_UNROLL
-        for (int source = 0; source < params_.sources; ++source) plan_list(source, place);
+        for (int source = 0; source < params_.sources; ++source) plan_list(source, notes().place);
       }
     }
     plan_boundary({}, 0);
@@ -57,7 +59,7 @@ class Planner {
   /// Begins the cursor's item, unless the block's work has ended.
   ST_DEVICE bool take(u32 cursor) {
     const Tiling& tiling = params_.tiling;
-    Assignment next = {.item = {}, .index = 0, .partial = kWholeItem, .begin = 0, .end = kMaxCost};
+    Assignment next = {.item = {}, .index = 0, .partial = kWholeItem, .begin = 0, .end = kMaxCost, .place = {}};
     if (has_spans()) {
       const auto unit = static_cast<i32>(cursor);
       if (unit >= tiling.units) return false;

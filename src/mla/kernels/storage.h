@@ -23,6 +23,12 @@ struct Item {
   u16 head;  // the first, within the group
 };
 
+struct Place {
+  i32 sequence;  // negative for a padding row
+  i32 position;
+  i32 queries;  // of the sequence
+};
+
 /// What every role does next. A step is a tile of keys, or else a boundary between items.
 struct alignas(16) Step {
   static constexpr u32 kKeys = 1;
@@ -52,6 +58,7 @@ struct Assignment {
   i32 partial;
   i32 begin;
   i32 end;
+  Place place;
 };
 
 struct Control {

@@ -40,13 +40,7 @@ ST_DEVICE void suspend_columns(const AttentionParams& params, i32 slot, const fl
 template <class Shape>
 class WideScorer {
  public:
-  ST_DEVICE explicit WideScorer(const AttentionParams& params) : params_(params) {
-    ST_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      query_of_row_[half] =
-          clamp(fragment_row(half) / params.tiling.tile_heads, 0, kMaxTileQueries - 1);
-    }
-  }
+  ST_DEVICE explicit WideScorer(const AttentionParams& params) : params_(params) {}
 
   ST_DEVICE void tile(u32 step, u32 flags) {
     float scores[kTileKeys / 2];
@@ -170,8 +164,8 @@ class WideScorer {
     u32 masks[2][2];
     ST_UNROLL
     for (int i = 0; i < 4; ++i) {
-      masks[i / 2][i % 2] =
-          Block::entry(step).masks[query_of_row_[i / 2]][i % 2] >> fragment_column();
+      const u32 query = params_.tiling.by_tile_heads.divide(fragment_row(i / 2)) % kMaxTileQueries;
+      masks[i / 2][i % 2] = Block::entry(step).masks[query][i % 2] >> fragment_column();
     }
     ST_UNROLL
     for (int i = 0; i < kTileKeys / 2; ++i) {
@@ -224,7 +218,6 @@ class WideScorer {
   u32 q_[2 * kChunkSteps][4];
   float out_[64] = {};
   SoftmaxRow softmax_[2];
-  int query_of_row_[2];
   bool holds_weights_ = false;
 };
 

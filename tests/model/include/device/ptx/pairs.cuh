@@ -12,14 +12,6 @@ ST_DEVICE u32 extend_bytes(u32 word) {
   return extended(kFirst) | extended(kFirst + 1) << 16;
 }
 
-ST_DEVICE u32 e4m3_pair_to_float16(u16 bytes) {
-  const auto w = [](u32 b) {
-    float v = bits_to_float((b & 0x80) << 24 | (b & 0x7F) << 20) * 0x1p120F;
-    return (b & 0x7F) == 0x7F ? __builtin_nanf("") : v;
-  };
-  return pack<device::Half::kFloat16>(w(bytes & 255), w(bytes >> 8));
-}
-
 ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
   return pack<device::Half::kBFloat16>(
       bits_to_float(a << 16) * bits_to_float(b << 16),
