@@ -57,6 +57,8 @@ struct Splitting {
   std::optional<std::size_t> owners_at{};
   std::size_t sums_at = 0;
   std::size_t softmax_at = 0;
+  int join_cost = 0;
+  bool many_parts = false;
   std::int64_t join_blocks = 0;
 };
 
@@ -87,7 +89,8 @@ struct KernelSet {
   gpu::KernelSpec unions;
   gpu::KernelSpec work_lists;
   gpu::KernelSpec spans;
-  gpu::KernelSpec join;
+  gpu::KernelSpec join_few;
+  gpu::KernelSpec join_many;
 };
 
 /// Built once for each variant.

@@ -14,6 +14,10 @@ std::string_view format_name(PageFormat format) {
   return format == PageFormat::kFp8V32 ? "kFp8V32" : "kFp8V4";
 }
 
+gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape) {
+  return {"mla_join", "mla/kernels/join.cuh", fmt::format("mla::join_parts<mla::{}>", name), "mla::JoinParams", kJoinThreads, shape.resident_blocks};
+}
+
 KernelSet make_kernel_set(const Variant& variant) {
   const std::string shape = fmt::format(
       "mla::Shape<device::Half::{}, {}, {}, {}, mla::KeyFormat::{}, mla::KeyFormat::{}>",
@@ -32,8 +36,8 @@ KernelSet make_kernel_set(const Variant& variant) {
                          "mla::WorkListParams", kScheduleThreads},
           .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
                     kScheduleThreads},
-          .join = {"mla_join", "mla/kernels/join.cuh", "mla::join_parts", "mla::JoinParams",
-                   kJoinThreads, kJoinResidentBlocks}};
+          .join_few = join_spec("kFewPartsJoin", kFewPartsJoin),
+.join_many = join_spec("kManyPartsJoin", kManyPartsJoin)};
 }
 
 }  // namespace
@@ -49,8 +53,8 @@ const KernelSet& kernel_set(const Variant& variant) {
 
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant) {
   const KernelSet& set = kernel_set(variant);
-  if (narrow_heads(variant.group_heads) == 0) return {set.wide, set.spans, set.join};
-  return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join};
+  if (narrow_heads(variant.group_heads) == 0) return {set.wide, set.spans, set.join_few, set.join_many};
+  return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join_few, set.join_many};
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels() {

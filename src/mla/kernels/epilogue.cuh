@@ -16,17 +16,16 @@ ST_DEVICE float end_row(const AttentionParams& params, const Step& step, int row
     return finish_row(params.results, RowPlace(params.tiling, step.finished, row), softmax, stores);
   }
   if (stores && row < params.tiling.rows()) {
-    params.partials.softmax[step.partial * params.tiling.rows() + row] = {
-        softmax.reference, softmax.peak, softmax.sum};
+    params.partials.softmax[step.partial * params.tiling.row_groups() * 8 + row] = {softmax.reference, softmax.peak, softmax.sum};
   }
   return 1;
 }
 
-/// Where a row's partial sums go; null for a row that the item lacks.
+/// A row's partial sums, with column `c` at `partial_column(c)`; null for a row that the item lacks.
 template <class Shape>
 ST_DEVICE float* partial_sums(const AttentionParams& params, i32 slot, int row) {
-  const int rows = params.tiling.rows();
-  return row < rows ? params.partials.sums + (slot * rows + row) * Shape::kValueDim : nullptr;
+  if (row >= params.tiling.rows()) return nullptr;
+  return params.partials.sums + partial_row(params.tiling, slot, row, Shape::kValueDim);
 }
 
 template <class Shape, class Block, int kChunk>

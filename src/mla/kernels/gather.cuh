@@ -19,53 +19,33 @@ class Gatherer {
     for (u32 step = 0;; ++step) {
       const u32 flags = Block::await_step(step);
       if (flags & Step::kKeys) {
-        with_loader(params, flags,
-                    [&](auto loader, const Keys& keys) { gather(loader, params, keys, step); });
+        load_keys(params, step, flags & Step::kExtra ? 1 : 0);
       } else {
         ring.acquire(step);
         if (flags & Step::kStart) load_queries(params, step);
         ptx::mbarrier_arrive(ring.full_barrier(step));
       }
       Block::queue().release(step);
-      if (flags & Step::kStart) prefetch_keys(params, step + 1);
-      if (!(flags & (Step::kKeys | Step::kStart))) return ptx::wait_for_copies();
+      if (!(flags & (Step::kKeys | Step::kStart))) break;
     }
+    // The arrivals of a thread's copies must not outlive it.
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
   }
 
  private:
-  template <class Action>
-  ST_DEVICE static void with_loader(const AttentionParams& params, u32 flags, Action action) {
-    using Main = Loader<Shape, kChunk, Shape::kFormat>;
-    if constexpr (Shape::kFormat == Shape::kExtraFormat) {
-      action(Main(), params.keys[flags & Step::kExtra ? 1 : 0]);
-    } else if (flags & Step::kExtra) {
-      action(Loader<Shape, kChunk, Shape::kExtraFormat>(), params.keys[1]);
-    } else {
-      action(Main(), params.keys[0]);
-    }
+  template <KeyFormat kFormat>
+  ST_DEVICE static void load_keys(const Keys& keys, u32 step) {
+    const auto ring = Block::template ring<kChunk>();
+    Loader<Shape, kChunk, kFormat>::load(Block::template buffer<kChunk>(step), ring.full_barrier(step), keys,
+                                         Block::entry(step), [&] { ring.acquire(step); });
   }
 
-  template <class Chosen>
-  ST_DEVICE static void gather(Chosen /*loader*/, const AttentionParams& params, const Keys& keys,
-                               u32 step) {
-    Chosen::load(Block::template buffer<kChunk>(step), keys, Block::entry(step),
-                 [&] { Block::template ring<kChunk>().acquire(step); }, [&] { prefetch_keys(params, step + 1); });
-    const u32 barrier = Block::template ring<kChunk>().full_barrier(step);
-    if constexpr (Chosen::kAsynchronous) {
-      ptx::arrive_after_copies(barrier);
+  ST_DEVICE static void load_keys(const AttentionParams& params, u32 step, int source) {
+    if (Shape::kFormat == Shape::kExtraFormat || source == 0) {
+      load_keys<Shape::kFormat>(params.keys[source], step);
     } else {
-      ptx::fence_async_proxy();
-      ptx::mbarrier_arrive(barrier);
-    }
-  }
-
-  ST_DEVICE static void prefetch_keys(const AttentionParams& params, u32 step) {
-    if constexpr (Shape::kFormat != KeyFormat::kPlain || Shape::kExtraFormat != KeyFormat::kPlain) {
-      const u32 flags = Block::await_step(step);
-      if (!(flags & Step::kKeys)) return;
-      with_loader(params, flags, [&](auto loader, const Keys& keys) {
-        loader.prefetch(keys, Block::entry(step));
-      });
+      load_keys<Shape::kExtraFormat>(params.keys[1], step);
     }
   }
 

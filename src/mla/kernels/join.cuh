@@ -1,7 +1,7 @@
 #pragma once
 
-// Joins the parts of the items that spans cut, in a fixed order. A block takes one row of one such
-// item, and a thread four columns.
+// Joins the parts of the items that spans cut, in a fixed order. A block takes some columns of
+// eight rows of one such item.
 
 #include "mla/kernels/results.cuh"
 #include "mla/kernels/spans.cuh"
@@ -32,64 +32,96 @@ struct alignas(16) Floats4 {
   float value[4];
 };
 
-ST_DEVICE void join_parts(const JoinParams& params) {
-  using namespace device;  // NOLINT(google-build-using-namespace)
-  constexpr int kInFlight = 8;
-  const Tiling& tiling = params.tiling;
-  const int row = ptx::block_index() % tiling.rows();
-  const int head_block = ptx::block_index() / tiling.rows() % tiling.head_blocks;
-  ptx::wait_for_previous_kernel();
-  const Parts parts =
-      parts_of(params.spans, tiling, ptx::block_index() / tiling.rows() / tiling.head_blocks);
-  const RowPlace place(tiling, decode_item(tiling, parts.unit * tiling.head_blocks + head_block),
-                       row);
-  if (parts.count < 2 || !place.exists) return;
+template <JoinShape kShape>
+class RowJoin {
+ public:
+  ST_DEVICE RowJoin(const JoinParams& params, int row, int first_column)
+      : params_(params), row_(row), first_column_(first_column) {}
 
-  const auto row_of_part = [&](int part) {
-    const int block = (parts.first_team + part) * tiling.head_blocks + head_block;
-    return partial_slot(block, part == 0) * tiling.rows() + row;
-  };
-  const int column = ptx::thread_index() * 4;
-  const bool has_columns = column < params.value_dim;
-  SoftmaxRow softmax;
-  Floats4 total = {};
-  for (int first = 0; first < parts.count; first += kInFlight) {
-    Floats4 sums[kInFlight] = {};
+  /// Adds the parts in the slots `slot_of(0)` to `slot_of(count - 1)`, all in flight at once.
+  template <class SlotOf>
+  ST_DEVICE void add(int count, SlotOf slot_of) {
+    const Tiling& tiling = params_.tiling;
+    PartialSoftmax parts[kShape.parts];
+    Floats4 sums[kShape.parts][kShape.vectors] = {};
     ST_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= parts.count || !has_columns) continue;
-      sums[i] = *reinterpret_cast<const Floats4*>(
-          params.partials.sums + row_of_part(first + i) * params.value_dim + column);
-    }
-    // Each run of kInFlight lanes holds these parts' softmaxes.
-    const int own = first + lane_index() % kInFlight;
-    PartialSoftmax part = {SoftmaxRow::kNoReference, -infinity(), 0};
-    if (own < parts.count) part = params.partials.softmax[row_of_part(own)];
-    const float factor =
-        softmax.rebase(ptx::max(softmax.peak, max_over_lanes<1, kInFlight>(part.peak)));
-    const float weight = ptx::exp2(part.reference - softmax.reference);
-    softmax.sum += sum_over_lanes<1, kInFlight>(weight * part.sum);
-    ST_UNROLL
-    for (float& value : total.value) value *= factor;
-    ST_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const float part_weight = ptx::shuffle(weight, i);
+    for (int i = 0; i < kShape.parts; ++i) {
+      parts[i] = {device::SoftmaxRow::kNoReference, -device::infinity(), 0};
+      if (i >= count) continue;
+      parts[i] = params_.partials.softmax[slot_of(i) * tiling.row_groups() * 8 + row_];
+      const float* row = params_.partials.sums + partial_row(tiling, slot_of(i), row_, params_.value_dim);
       ST_UNROLL
-      for (int j = 0; j < 4; ++j)
-        total.value[j] = ptx::fma(part_weight, sums[i].value[j], total.value[j]);
+      for (int v = 0; v < kShape.vectors; ++v) {
+        sums[i][v] = *reinterpret_cast<const Floats4*>(row + partial_column(column(v)));
+      }
+    }
+    ST_UNROLL
+    for (const PartialSoftmax& part : parts) softmax_.observe(part.peak);
+    const float factor = softmax_.rebase(softmax_.peak);
+    ST_UNROLL
+    for (float& total : totals_) total *= factor;
+    ST_UNROLL
+    for (int i = 0; i < kShape.parts; ++i) {
+      const float weight = ptx::exp2(parts[i].reference - softmax_.reference);
+      softmax_.sum = ptx::fma(weight, parts[i].sum, softmax_.sum);
+      ST_UNROLL
+      for (int j = 0; j < 4 * kShape.vectors; ++j) {
+        totals_[j] = ptx::fma(weight, sums[i][j / 4].value[j % 4], totals_[j]);
+      }
     }
   }
 
-  const float normaliser = finish_row(params.results, place, softmax, column == 0);
-  const auto pair = [&](int j) -> u64 {
-    const float low = total.value[j] * normaliser;
-    const float high = total.value[j + 1] * normaliser;
-    return params.float16 ? ptx::pack<Half::kFloat16>(low, high)
-                          : ptx::pack<Half::kBFloat16>(low, high);
-  };
-  if (!has_columns) return;
-  *reinterpret_cast<u64*>(address_of<u16>(params.out, place.batch, place.query, place.head) +
-                          column) = pair(0) | pair(2) << 32;
+  ST_DEVICE void store(const RowPlace& place) const {
+    const float normaliser = finish_row(params_.results, place, softmax_, first_column_ == 0);
+    const auto pair = [&](int j) -> u64 {
+      const float low = totals_[j] * normaliser;
+      const float high = totals_[j + 1] * normaliser;
+      return params_.float16 ? ptx::pack<device::Half::kFloat16>(low, high) : ptx::pack<device::Half::kBFloat16>(low, high);
+    };
+    u16* out = device::address_of<u16>(params_.out, place.batch, place.query, place.head);
+    ST_UNROLL
+    for (int v = 0; v < kShape.vectors; ++v) {
+      *reinterpret_cast<u64*>(out + column(v)) = pair(4 * v) | pair(4 * v + 2) << 32;
+    }
+  }
+
+ private:
+  ST_DEVICE int column(int vector) const { return first_column_ + 16 * vector; }
+
+  const JoinParams& params_;
+  int row_;
+  int first_column_;
+  device::SoftmaxRow softmax_;
+  float totals_[4 * kShape.vectors] = {};
+};
+
+template <JoinShape kShape>
+ST_DEVICE void join_parts(const JoinParams& params) {
+  const Tiling& tiling = params.tiling;
+  const int lane = device::lane_index();
+  const int column_blocks = kShape.blocks(params.value_dim);
+  const int row_group = ptx::block_index() / column_blocks;
+  const int row = row_group % tiling.row_groups() * 8 + lane / 2 % 8;
+  const int warp = (ptx::block_index() % column_blocks * kJoinThreads + ptx::thread_index()) / device::kWarpThreads;
+  const int column = warp * 16 * kShape.vectors + lane / 16 * 8 + lane % 2 * 4;
+  const int candidate_item = row_group / tiling.row_groups();
+  const auto head_block = static_cast<int>(tiling.by_head_blocks.remainder(candidate_item));
+  // The spans were complete before the attention kernel let this one begin.
+  const Parts parts = parts_of(params.spans, tiling, static_cast<int>(tiling.by_head_blocks.divide(candidate_item)));
+  const RowPlace place(tiling, decode_item(tiling, parts.unit * tiling.head_blocks + head_block), row);
+  const bool has_work = parts.count > 1 && place.exists && column < params.value_dim;
+  // The first block always waits, so that this kernel never ends before that one.
+  if (has_work || ptx::block_index() == 0) ptx::wait_for_previous_kernel();
+  if (!has_work) return;
+
+  RowJoin<kShape> join(params, row, column);
+  ST_NO_UNROLL
+  for (int first = 0; first < parts.count; first += kShape.parts) {
+    join.add(parts.count - first, [&](int i) {
+      return partial_slot((parts.first_team + first + i) * tiling.head_blocks + head_block, first + i == 0);
+    });
+  }
+  join.store(place);
 }
 
 }  // namespace sparsetile::mla

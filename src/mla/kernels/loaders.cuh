@@ -32,9 +32,6 @@ class TileRows {
     }
   }
 
-  /// The code of row `32 * half + lane`.
-  ST_DEVICE u32 own_code(int half) const { return own_[half]; }
-
   /// The code of row `first + later`, which lie in the same half of the tile. A whole warp calls it.
   ST_DEVICE u32 code(int first, int later) const {
     return ptx::shuffle(first < kWarpThreads ? own_[0] : own_[1], first % kWarpThreads + later);
@@ -73,7 +70,7 @@ class TileRows {
   u32 own_[2];
 };
 
-/// Copies `kColumns` 16-bit numbers of each row, from `kByte` on, into slabs. Eight lanes copy a
+/// Copies `kColumns` 16-bit numbers of each row, from `byte` on, into slabs. Eight lanes copy a
 /// slab's 128 bytes of one row, so the warp works on four rows at a time. `acquire` is called
 /// before the first copy.
 template <bool kAligned, int kColumns, class Acquire>
@@ -107,148 +104,151 @@ ST_DEVICE void fetch_plain_columns(u32 slabs, const Keys& keys, const Step& step
   }
 }
 
+// A loader fills `buffer`, calling `acquire` first, and makes the thread's arrival on `barrier`.
+
 template <class Shape, int kChunk>
 struct PlainLoader {
-  /// Whether the buffer is still to be filled by copies in flight when `load` returns.
-  static constexpr bool kAsynchronous = Shape::kAlignedKeys;
-
-  template <class Acquire, class Meanwhile>
-  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step, Acquire acquire, Meanwhile /*meanwhile*/) {
+  template <class Acquire>
+  ST_DEVICE static void load(u32 buffer, u32 barrier, const Keys& keys, const Step& step, Acquire acquire) {
     const i64 column_stride = Shape::kAlignedKeys ? 2 : keys.column_stride;
     fetch_plain_columns<Shape::kAlignedKeys, columns_in_chunk(Shape::kHeadDim, kChunk)>(
         buffer, keys, step, kChunk * kChunkColumns * column_stride, acquire);
+    if constexpr (Shape::kAlignedKeys) {
+      ptx::arrive_after_copies(barrier);
+    } else {
+      ptx::fence_async_proxy();
+      ptx::mbarrier_arrive(barrier);
+    }
   }
-
-  ST_DEVICE static void prefetch(const Keys& /*keys*/, const Step& /*step*/) {}
 };
 
-/// Each lane copies 16 e4m3 numbers to the place of their first eight, and later widens them there.
-/// So the bytes in flight need no registers and no buffer of their own. Four lanes take a slab's 64
-/// numbers of one row, and the warp works on eight rows at a time.
+/// Copies a slab's 64 e4m3 numbers of a row into half of that row, and later widens them in place.
+/// So the bytes in flight need no registers and no buffer of their own. Four lanes take a row, and
+/// the warp works on eight rows at a time.
 template <class Shape, int kChunk, KeyFormat kFormat>
 class Fp8Loader {
  public:
-  static constexpr bool kAsynchronous = false;
-
-  /// Calls `meanwhile` while the copies are in flight.
-  template <class Acquire, class Meanwhile>
-  ST_DEVICE static void load(u32 buffer, const Keys& keys, const Step& step, Acquire acquire, Meanwhile meanwhile) {
-    acquire();
-    const u32 first_piece = buffer + piece_offset(lane_index() / 4, lane_index() % 4 * 2);
-    fetch_quantised(first_piece, keys, step);
-    if constexpr (kChunk == kChunks - 1) {
-      fetch_plain_columns<kAligned, kSlabColumns>(buffer + kSlabs * kSlabBytes, keys, step, kTailByte, [] {});
-    }
-    float scales[2][kScales];
+  template <class Acquire>
+  ST_DEVICE static void load(u32 buffer, u32 barrier, const Keys& keys, const Step& step, Acquire acquire) {
+    Scales scales[2];
     load_scales(scales[0], keys, step.rows[lane_index()]);
     load_scales(scales[1], keys, step.rows[kWarpThreads + lane_index()]);
-    meanwhile();
+    fetch_quantised(buffer, keys, step, acquire);
+    if constexpr (kHasTail) {
+      fetch_plain_columns<kAligned, kSlabColumns>(buffer + kSlabs * kSlabBytes, keys, step, kLayout.tail_at(), [] {});
+    }
+    ptx::commit_copies();
 
     bool simple = true;
     ST_UNROLL
     for (int i = 0; i < 2 * kScales; ++i) simple &= SimpleScale::fits(scales[i % 2][i / 2]);
-    const bool all_simple = ptx::ballot(!simple) == 0;
-    ptx::wait_for_copies();
-    if (all_simple) {
-      widen_rows<SimpleScale>(first_piece, scales);
+    if (ptx::ballot(!simple) == 0) {
+      widen_rows<SimpleScale>(buffer, scales);
     } else {
-      widen_rows<AnyScale>(first_piece, scales);
+      widen_rows<AnyScale>(buffer, scales);
     }
-    if constexpr (kChunk == kChunks - 1 && Shape::kType == Half::kFloat16) convert_tail(buffer);
-  }
-
-  /// Only one tile's copies can be in flight, so the next one's rows are asked into L2.
-  ST_DEVICE static void prefetch(const Keys& keys, const Step& step) {
-    constexpr int kBytes =
-        kChunk == kChunks - 1 ? kTailByte + kSlabRowBytes - kFirstByte : kChunkColumns;
-    const TileRows<kAligned> reader(keys, step, kFirstByte);
-    ST_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const i32 row = step.rows[half * kWarpThreads + lane_index()];
-      if (row < 0) continue;
-      const u8* bytes = reader.address(reader.own_code(half));
-      ST_UNROLL
-      for (int byte = 0; byte < kBytes; byte += 64) ptx::prefetch(bytes + byte);
-      if constexpr (kChunk == kChunks - 1) ptx::prefetch(bytes + kBytes - 1);
-      if constexpr (kChunk == 0) ptx::prefetch(scales_of(keys, row));
-    }
+    ptx::wait_for_copies<0>();
+    if constexpr (kHasTail && Shape::kType != Half::kBFloat16) convert_tail(buffer);
+    ptx::fence_async_proxy();
+    ptx::mbarrier_arrive(barrier);
   }
 
  private:
   static constexpr bool kAligned = Shape::kAlignedKeys;
-  static constexpr pages::Fp8Format kLayout =
-      kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
-  static constexpr int kTailByte = kLayout.tail_at();
+  static constexpr pages::Fp8Format kLayout = kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
+  /// The bfloat16 numbers that end a row.
+  static constexpr bool kHasTail = kChunk == kChunks - 1;
   static constexpr int kFirstByte = kChunk * kChunkColumns;
   static constexpr int kSlabs = slabs_in_chunk(kLayout.quantised, kChunk);
   static constexpr int kRowsAtOnce = 8;
+  static constexpr int kRounds = kTileKeys / kRowsAtOnce;
 
-  static constexpr int scale_of_slab(int slab) {
-    return (kFirstByte + slab * kSlabColumns) / kLayout.group;
-  }
+  static constexpr int scale_of_slab(int slab) { return (kFirstByte + slab * kSlabColumns) / kLayout.group; }
   static constexpr int kFirstScale = scale_of_slab(0);
   static constexpr int kScales = scale_of_slab(kSlabs - 1) - kFirstScale + 1;
+  using Scales = float[kScales];
 
   ST_DEVICE static Words4& piece_at(u32 offset) {
     return *reinterpret_cast<Words4*>(ptx::shared_memory() + offset);
   }
 
-  ST_DEVICE static void fetch_quantised(u32 first_piece, const Keys& keys, const Step& step) {
-    const TileRows<kAligned> reader(keys, step, kFirstByte + lane_index() % 4 * kPieceBytes);
+  /// Where this lane's e4m3 numbers of the first round wait. Scattering a sector's two halves, as
+  /// the widened pieces are, would make the copies three times slower.
+  ST_DEVICE static u32 quantised_offset() { return lane_index() / 4 * kSlabRowBytes + lane_index() % 8 * kPieceBytes; }
+
+  /// Makes a group of the first half's copies.
+  template <class Acquire>
+  ST_DEVICE static void fetch_quantised(u32 buffer, const Keys& keys, const Step& step, Acquire acquire) {
+    const TileRows<kAligned> rows(keys, step, kFirstByte + lane_index() % 4 * kPieceBytes);
+    u32 codes[kRounds];
     ST_UNROLL
-    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-      const u32 index = reader.code(row, lane_index() / 4);
-      const u8* source = reader.address(index);
+    for (int i = 0; i < kRounds; ++i) codes[i] = rows.code(i * kRowsAtOnce, lane_index() / 4);
+    acquire();
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const u8* source = rows.address(codes[i]);
       ST_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        reader.fetch(first_piece + row * kSlabRowBytes + slab * kSlabBytes,
-                     source + i64{slab} * kSlabColumns, index != reader.kAbsent);
+        rows.fetch(buffer + quantised_offset() + i * kRowsAtOnce * kSlabRowBytes + slab * kSlabBytes,
+                   source + i64{slab} * kSlabColumns, codes[i] != rows.kAbsent);
       }
+      if (i == kRounds / 2 - 1) ptx::commit_copies();
     }
   }
 
-  ST_DEVICE static const u8* scales_of(const Keys& keys, i32 row) {
-    return keys.scales + row * keys.scale_stride + keys.page_size.divide(row) * keys.scale_gap;
-  }
-
-  ST_DEVICE static void load_scales(float (&scales)[kScales], const Keys& keys, i32 row) {
+  ST_DEVICE static void load_scales(Scales& scales, const Keys& keys, i32 row) {
+    constexpr int kWords = kLayout.scale_bytes == 4 ? 4 : 2;
+    struct alignas(4 * kWords) AllScales {
+      u32 word[kWords];
+    } all = {};
+    if (row >= 0) {
+      const u8* bytes = keys.scales + row * keys.scale_stride + keys.page_size.divide(row) * keys.scale_gap;
+      if constexpr (kAligned) {
+        all = *reinterpret_cast<const AllScales*>(bytes);
+      } else {
+        ST_UNROLL
+        for (int i = 0; i < kScales * kLayout.scale_bytes; ++i) {
+          const int byte = kFirstScale * kLayout.scale_bytes + i;
+          all.word[byte / 4] |= u32{bytes[byte]} << (byte % 4 * 8);
+        }
+      }
+    }
     ST_UNROLL
     for (int i = 0; i < kScales; ++i) {
-      scales[i] = 0;
-      if (row < 0) continue;
-      const u8* bytes = scales_of(keys, row) + (kFirstScale + i) * kLayout.scale_bytes;
-      if constexpr (kLayout.scale_bytes == 1) {
-        scales[i] = ue8m0_to_float(bytes[0]);
-      } else if constexpr (kAligned) {
-        scales[i] = *reinterpret_cast<const float*>(bytes);
+      const int scale = kFirstScale + i;
+      if constexpr (kLayout.scale_bytes == 4) {
+        scales[i] = ptx::bits_to_float(all.word[scale]);
       } else {
-        scales[i] =
-            ptx::bits_to_float(bytes[0] | bytes[1] << 8 | bytes[2] << 16 | u32{bytes[3]} << 24);
+        scales[i] = ue8m0_to_float(static_cast<u8>(all.word[scale / 4] >> (scale % 4 * 8)));
       }
     }
   }
 
   /// Lane `l` holds the scales of rows `l` and `32 + l`.
   template <class Scale>
-  ST_DEVICE static void widen_rows(u32 first_piece, const float (&scales)[2][kScales]) {
-    Scale own[kScales];
+  ST_DEVICE static void widen_rows(u32 buffer, const Scales (&scales)[2]) {
+    const u32 first_piece = buffer + piece_offset(lane_index() / 4, lane_index() % 4 * 2);
+    ptx::wait_for_copies<1>();
     ST_NO_UNROLL
     for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-      const u32 pieces = first_piece + row * kSlabRowBytes;
+      if (row == kTileKeys / 2) ptx::wait_for_copies<0>();
       Words4 quantised[kSlabs];
       ST_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab)
-        quantised[slab] = piece_at(pieces + slab * kSlabBytes);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        quantised[slab] = piece_at(buffer + quantised_offset() + row * kSlabRowBytes + slab * kSlabBytes);
+      }
+      Scale own[kScales];
       ST_UNROLL
       for (int i = 0; i < kScales; ++i) {
         const float held = row < kWarpThreads ? scales[0][i] : scales[1][i];
         own[i] = Scale(ptx::shuffle(held, row % kWarpThreads + lane_index() / 4));
       }
+      ptx::sync_warp();  // the row's other lanes have read what this one overwrites
       ST_UNROLL
       for (int i = 0; i < 2 * kSlabs; ++i) {
         const int slab = i / 2;
         const u32* words = quantised[slab].word + i % 2 * 2;
-        piece_at((pieces ^ (i % 2 * kPieceBytes)) + slab * kSlabBytes) =
+        piece_at((first_piece ^ (i % 2 * kPieceBytes)) + row * kSlabRowBytes + slab * kSlabBytes) =
             dequantise<Shape::kType>(words[0], words[1], own[scale_of_slab(slab) - kFirstScale]);
       }
     }

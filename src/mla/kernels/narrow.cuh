@@ -252,7 +252,7 @@ class NarrowSummer {
         const int column = slab * kSlabColumns + fragment_row(i / 2 % 2);
         const bool whole_slab = (slab + 1) * kSlabColumns <= Shape::kValueDim;
         if (sums != nullptr && (whole_slab || column < Shape::kValueDim))
-          sums[column] = out_[slab][i];
+          sums[partial_column(fragment_row(0)) + partial_column(slab * kSlabColumns + i / 2 % 2 * 8)] = out_[slab][i];
       }
     }
   }

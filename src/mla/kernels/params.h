@@ -19,7 +19,6 @@ inline constexpr int kUnionResidentBlocks = 8;
 inline constexpr int kScheduleThreads = 1024;
 inline constexpr int kScheduleSharedBytes = kScheduleThreads / 32 * 4;
 inline constexpr int kJoinThreads = 128;
-inline constexpr int kJoinResidentBlocks = 8;
 
 enum class KeyFormat : u8 { kPlain, kFp8V32, kFp8V4 };
 
@@ -91,6 +90,7 @@ struct Tiling {
   device::Divisor by_head_blocks;
 
   constexpr i32 rows() const { return tile_queries * tile_heads; }
+  constexpr i32 row_groups() const { return (rows() + 7) / 8; }
 };
 
 /// For each query tile, the ascending union of its queries' picks and who picked what.
@@ -137,8 +137,10 @@ struct alignas(16) PartialSoftmax {
 /// The results of items that a span's end cuts. A block has two slots: for the item that it enters
 /// in the middle, and for the one that it begins and does not end.
 struct Partials {
-  float* sums;              // [slots, rows, Dv], not normalised
-  PartialSoftmax* softmax;  // [slots, rows]
+  /// [slots, row_groups, Dv / 8, 8 rows, 8 columns], not normalised. A warp's fragments and the
+  /// join's loads then cover whole lines.
+  float* sums;
+  PartialSoftmax* softmax;  // [slots, row_groups, 8 rows]
 };
 inline constexpr i32 kWholeItem = -1;
 
@@ -186,7 +188,23 @@ struct SpanParams {
   Sequences sequences;
   Tiling tiling;
   Spans spans;
+  i32 join_cost;
 };
+
+/// A thread of the join takes `vectors` runs of four columns of one row, `parts` parts at a time.
+struct JoinShape {
+  int vectors;
+  int parts;
+  int resident_blocks;
+
+  /// The blocks that one group of eight rows needs.
+  constexpr int blocks(int value_dim) const {
+    const int columns = kJoinThreads / 8 * 4 * vectors;
+    return (value_dim + columns - 1) / columns;
+  }
+};
+inline constexpr JoinShape kFewPartsJoin{2, 4, 6};
+inline constexpr JoinShape kManyPartsJoin{1, 16, 3};
 
 struct JoinParams {
   device::View<4> out;  // [B, S, H, Dv], rows aligned to 16 bytes

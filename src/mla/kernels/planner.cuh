@@ -14,8 +14,8 @@ class Planner {
 
   ST_DEVICE void run() {
     // The other roles touch global memory only for steps that this warp has planned.
-    ptx::admit_next_kernel();
     ptx::wait_for_previous_kernel();
+    ptx::admit_next_kernel();
     for (u32 cursor = first_cursor(); take(cursor); cursor = next_cursor()) {
       const Place place = place_of<kWarpThreads>(params_.sequences, params_.tiling, notes().item);
       if (params_.unions.rows != nullptr) {

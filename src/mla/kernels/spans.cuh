@@ -26,6 +26,12 @@ ST_DEVICE i32 partial_slot(int block, bool begins_item) {
   return 2 * block + (begins_item ? 1 : 0);
 }
 
+/// Offsets in Partials::sums.
+ST_DEVICE i32 partial_row(const Tiling& tiling, i32 slot, int row, int value_dim) {
+  return (slot * tiling.row_groups() + (row >> 3)) * 8 * value_dim + (row & 7) * 8;
+}
+constexpr i32 partial_column(int column) { return (column >> 3) * 64 + (column & 7); }
+
 /// Measures the units of dense attention, whose lengths only the device knows. One block, with a
 /// thread for each unit.
 ST_DEVICE void measure_spans(const SpanParams& params) {
@@ -43,10 +49,18 @@ ST_DEVICE void measure_spans(const SpanParams& params) {
     cost = 1 + tiles_of(visible_tokens(params.picks, place, queries_in(tiling, item) - 1));
   }
   const device::BlockSum sum = device::block_sum(cost, scratch);
-  const auto start = static_cast<i32>(sum.before);
+  auto start = static_cast<i32>(sum.before);
+  i32 length = (static_cast<i32>(sum.total) + spans.teams - 1) / spans.teams;
+  // Where no unit is much longer than the rest, all count as the longest that serves, and stay whole.
+  const i32 rounds = (tiling.units + spans.teams - 1) / spans.teams;
+  const i32 longest = (length + params.join_cost) / rounds;
+  if (!ptx::sync_threads_any(1, kScheduleThreads, cost > longest)) {
+    cost = longest;
+    start = unit * longest;
+    length = rounds * longest;
+  }
   if (unit > tiling.units) return;
   spans.starts[unit] = start;
-  const i32 length = (static_cast<i32>(sum.total) + spans.teams - 1) / spans.teams;
   if (unit == tiling.units) spans.starts[unit + 1] = length;
   for (int team = (start + length - 1) / length; team < spans.teams; ++team) {
     if (unit < tiling.units && team * length >= start + cost) break;

@@ -31,7 +31,7 @@ ST_DEVICE void suspend_columns(const AttentionParams& params, i32 slot, const fl
     ST_UNROLL
     for (int j = 0; j < kCount / 4; ++j) {
       if (first_column + 8 * j >= Shape::kValueDim) break;
-      *reinterpret_cast<Pair*>(row + fragment_column() + first_column + 8 * j) = {
+      *reinterpret_cast<Pair*>(row + fragment_column() + partial_column(first_column + 8 * j)) = {
           sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
     }
   }
