@@ -12,17 +12,23 @@ template <int kStages>
 class Pipeline {
  public:
   template <int kCapacity>
-  ST_DEVICE explicit Pipeline(PipelineBarriers<kCapacity>& barriers)
-      : full_(ptx::shared_address(barriers.full)), empty_(ptx::shared_address(barriers.empty)) {
+  ST_DEVICE Pipeline(u64 (&full)[kCapacity], u64 (&empty)[kCapacity])
+      : full_(ptx::shared_address(full)), empty_(ptx::shared_address(empty)) {
     static_assert(kStages <= kCapacity);
   }
 
+  template <int kCapacity>
+  ST_DEVICE explicit Pipeline(PipelineBarriers<kCapacity>& barriers) : Pipeline(barriers.full, barriers.empty) {}
+
   /// One thread calls it, before a block-wide barrier.
   ST_DEVICE void init(int full_arrivals, int releasing_warps) const {
-    for (u32 step = 0; step < kStages; ++step) {
-      ptx::mbarrier_init(full_barrier(step), full_arrivals);
-      ptx::mbarrier_init(empty_barrier(step), releasing_warps);
-    }
+    init_full(full_arrivals);
+    for (u32 step = 0; step < kStages; ++step) ptx::mbarrier_init(empty_barrier(step), releasing_warps);
+  }
+
+  /// For a pipeline that shares another's empty barriers.
+  ST_DEVICE void init_full(int arrivals) const {
+    for (u32 step = 0; step < kStages; ++step) ptx::mbarrier_init(full_barrier(step), arrivals);
   }
 
   ST_DEVICE static u32 stage(u32 step) { return step % kStages; }

@@ -26,7 +26,8 @@ class Launcher {
     // Loading comes first, so that a kernel that fails to compile leaves the results untouched.
     const gpu::Kernel& attention = load(plan_.pass.wide ? kernels_.wide : kernels_.narrow);
     const gpu::Kernel* join = nullptr;
-    if (plan_.splitting) join = &load(plan_.splitting->many_parts ? kernels_.join_many : kernels_.join_few);
+    if (plan_.splitting)
+      join = &load(plan_.splitting->many_parts ? kernels_.join_many : kernels_.join_few);
     if (plan_.q_at) layout::copy_on_gpu(problem_.q, q_, context_.stream);
     if (plan_.sharing) {
       share(*plan_.sharing);
@@ -105,7 +106,8 @@ class Launcher {
                         scratch<PartialSoftmax>(splitting.softmax_at)};
     if (!splitting.starts_at) return;
     launch(load(kernels_.spans), {1, kScheduleSharedBytes},
-           SpanParams{params_.picks[0], params_.sequences, plan_.pass.tiling, params_.spans, splitting.join_cost});
+           SpanParams{params_.picks[0], params_.sequences, plan_.pass.tiling, params_.spans,
+                      splitting.join_cost});
   }
 
   void attend(const gpu::Kernel& kernel, const Pass& pass, const Unions& unions) {

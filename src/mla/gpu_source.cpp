@@ -23,7 +23,8 @@ device::Divisor page_size_of(const Source& source) {
 RowGrid grid_of(const Keys& keys, i64 row_reach, i64 page_reach) {
   constexpr i64 kMost = std::numeric_limits<u32>::max();
   const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(keys.data));
-  const i64 offsets = address | keys.batch_stride | keys.group_stride | keys.row_stride | keys.page_gap;
+  const i64 offsets =
+      address | keys.batch_stride | keys.group_stride | keys.row_stride | keys.page_gap;
   if (offsets % device::kPieceBytes != 0 || keys.column_stride != 2) return {};
   i64 unit = std::max<i64>(std::gcd(keys.row_stride, keys.page_gap), device::kPieceBytes);
   if (unit > kMost) unit = device::kPieceBytes;
@@ -46,7 +47,9 @@ void describe(Keys& keys, const Tensor& tensor) {
 
 void describe(Keys& keys, const pages::Layout& pages) {
   const i64 page_size = keys.page_size.value;
-  const auto gap = [&](i64 stride) { return pages.pages > 1 ? pages.page_stride - page_size * stride : 0; };
+  const auto gap = [&](i64 stride) {
+    return pages.pages > 1 ? pages.page_stride - page_size * stride : 0;
+  };
   keys.data = reinterpret_cast<const u8*>(pages.data);
   keys.row_stride = page_size > 1 ? pages.row_stride : 0;
   keys.page_gap = gap(keys.row_stride);
@@ -54,7 +57,8 @@ void describe(Keys& keys, const pages::Layout& pages) {
   keys.scales = keys.data + pages.scales_at;
   keys.scale_stride = pages.scale_stride;
   keys.scale_gap = gap(pages.scale_stride);
-  keys.grid = grid_of(keys, (page_size - 1) * keys.row_stride, (pages.pages - 1) * pages.page_stride);
+  keys.grid =
+      grid_of(keys, (page_size - 1) * keys.row_stride, (pages.pages - 1) * pages.page_stride);
 }
 
 }  // namespace

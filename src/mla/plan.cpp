@@ -191,14 +191,16 @@ class PlanMaker {
       splitting = split_evenly(units, tiles, most_teams, join_cost);
       if (splitting.teams == 0) return;
     }
-    const std::int64_t row_groups = std::int64_t{pass.tiling.head_blocks} * pass.tiling.row_groups();
+    const std::int64_t row_groups =
+        std::int64_t{pass.tiling.head_blocks} * pass.tiling.row_groups();
     const std::int64_t partial_rows = 2 * row_groups * 8 * splitting.teams;
     splitting.sums_at = reserve(partial_rows * problem_.value_dim(), sizeof(float));
     splitting.softmax_at = reserve(partial_rows, sizeof(PartialSoftmax));
     splitting.join_cost = join_cost;
     splitting.many_parts = splitting.teams > units * kFewPartsJoin.parts;
     const JoinShape join = splitting.many_parts ? kManyPartsJoin : kFewPartsJoin;
-    splitting.join_blocks = std::min(units, splitting.teams - 1) * row_groups * join.blocks(plan_.variant.value_dim);
+    splitting.join_blocks =
+        std::min(units, splitting.teams - 1) * row_groups * join.blocks(plan_.variant.value_dim);
     pass.grid.blocks = std::int64_t{splitting.teams} * pass.tiling.head_blocks;
     plan_.splitting = splitting;
   }

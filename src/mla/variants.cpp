@@ -15,7 +15,8 @@ std::string_view format_name(PageFormat format) {
 }
 
 gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape) {
-  return {"mla_join", "mla/kernels/join.cuh", fmt::format("mla::join_parts<mla::{}>", name), "mla::JoinParams", kJoinThreads, shape.resident_blocks};
+  return {"mla_join",        "mla/kernels/join.cuh", fmt::format("mla::join_parts<mla::{}>", name),
+          "mla::JoinParams", kJoinThreads,           shape.resident_blocks};
 }
 
 KernelSet make_kernel_set(const Variant& variant) {
@@ -37,7 +38,7 @@ KernelSet make_kernel_set(const Variant& variant) {
           .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
                     kScheduleThreads},
           .join_few = join_spec("kFewPartsJoin", kFewPartsJoin),
-.join_many = join_spec("kManyPartsJoin", kManyPartsJoin)};
+          .join_many = join_spec("kManyPartsJoin", kManyPartsJoin)};
 }
 
 }  // namespace
@@ -53,7 +54,8 @@ const KernelSet& kernel_set(const Variant& variant) {
 
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant) {
   const KernelSet& set = kernel_set(variant);
-  if (narrow_heads(variant.group_heads) == 0) return {set.wide, set.spans, set.join_few, set.join_many};
+  if (narrow_heads(variant.group_heads) == 0)
+    return {set.wide, set.spans, set.join_few, set.join_many};
   return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join_few, set.join_many};
 }
 

@@ -117,19 +117,11 @@ void arrive_after_copies(u32 barrier) {
   yield();
 }
 
-void commit_copies() {
-  Thread& thread = running_block().thread();
-  thread.copy_groups.push_back(thread.landed_copies + thread.copies.size());
-}
-
-void wait_for_copies(int pending_groups) {
+void wait_for_copies() {
   Block& block = running_block();
   Thread& thread = block.thread();
-  if (std::ssize(thread.copy_groups) <= pending_groups) return;
   if (!thread.copies.empty()) block.scheduler.await_engine();
-  const auto end = thread.copy_groups.end() - pending_groups;
-  land_copies(thread, end[-1]);
-  thread.copy_groups.erase(thread.copy_groups.begin(), end);
+  land_copies(thread, thread.landed_copies + thread.copies.size());
 }
 
 void prefetch(const void* address) { check_global("prefetch", address, 1); }

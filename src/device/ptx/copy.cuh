@@ -28,14 +28,8 @@ ST_DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/// Makes a group of this thread's copy_async calls since the last group.
-ST_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits until all but this thread's latest `kPending` groups have landed.
-template <int kPending>
-ST_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
+/// Waits until this thread's copy_async calls have landed.
+ST_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// A hint to bring a line into L2. The address must be valid.
 ST_DEVICE void prefetch(const void* address) {

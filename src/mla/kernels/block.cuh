@@ -12,6 +12,9 @@
 //   queue     planner  -> all others   the Step
 //   ring[c]   gatherer -> scorers      chunk c of the keys or queries; released by its last reader
 //   handoff   scorers  -> summers      weights and factors; also tells that the rings are full
+//
+// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They wait on `landed[c]`
+// and fill ring[c] in the gatherer's place.
 
 #include "device/pipeline.cuh"
 #include "device/slab.cuh"
@@ -22,6 +25,7 @@ namespace sparsetile::mla {
 
 using namespace device;  // NOLINT(google-build-using-namespace): the kernels' vocabulary
 
+inline constexpr int kWideners = 2;
 inline constexpr int kScorerBarrier = 1;
 inline constexpr int kSummerBarrier = 2;
 
@@ -35,7 +39,25 @@ struct Shape {
   static constexpr bool kAlignedKeys = kAlignedKeysArg;
   static constexpr KeyFormat kFormat = kFormatArg;
   static constexpr KeyFormat kExtraFormat = kExtraFormatArg;
+  static constexpr bool kWidens = kFormat != KeyFormat::kPlain || kExtraFormat != KeyFormat::kPlain;
 };
+
+/// Calls `action` with the format of a step's keys as its template argument.
+template <class Shape, class Action>
+ST_DEVICE void with_format(u32 flags, Action action) {
+  if (Shape::kFormat == Shape::kExtraFormat || !(flags & Step::kExtra)) {
+    action.template operator()<Shape::kFormat>();
+  } else {
+    action.template operator()<Shape::kExtraFormat>();
+  }
+}
+
+template <class Action>
+ST_DEVICE void for_chunks(Action action) {
+  action.template operator()<0>();
+  action.template operator()<1>();
+  action.template operator()<2>();
+}
 
 /// How many of the first `columns` columns lie in a chunk, and the slabs that they touch.
 constexpr int columns_in_chunk(int columns, int chunk) {
@@ -65,6 +87,12 @@ struct Block {
     return Pipeline<kStorage.stages[kChunk]>(control().rings[kChunk]);
   }
 
+  /// A ring as the gatherer sees it when wideners stand between it and the scorers.
+  template <int kChunk>
+  ST_DEVICE static auto landing() {
+    return Pipeline<kStorage.stages[kChunk]>(control().landed[kChunk], control().rings[kChunk].empty);
+  }
+
   /// The offset of a step's buffer for a chunk.
   template <int kChunk>
   ST_DEVICE static u32 buffer(u32 step) {
@@ -86,12 +114,13 @@ struct Block {
     return uniform(entry(step).flags);
   }
 
-  ST_DEVICE static void init() {
+  ST_DEVICE static void init(bool widens) {
     if (ptx::thread_index() == 0) {
-      queue().init(1, kChunks + 2 * kGroupWarps);
-      ring<0>().init(kWarpThreads, kGroupWarps);
-      ring<1>().init(kWarpThreads, kGroupWarps);
-      ring<2>().init(kWarpThreads, kGroupWarps);
+      queue().init(1, 3 * kGroupWarps - 1);
+      for_chunks([&]<int kChunk>() {
+        if (widens) landing<kChunk>().init_full(kWarpThreads);
+        ring<kChunk>().init(widens ? kWideners : kWarpThreads, kGroupWarps);
+      });
       handoff().init(kGroupWarps, kGroupWarps);
       ptx::fence_async_proxy();
     }

@@ -12,16 +12,19 @@ namespace sparsetile::mla {
 /// One thread of the row `stores`. Gives the factor for the row's sums.
 ST_DEVICE float end_row(const AttentionParams& params, const Step& step, int row,
                         const SoftmaxRow& softmax, bool stores) {
-  if (step.partial == kWholeItem) {
-    return finish_row(params.results, RowPlace(params.tiling, step.finished, row), softmax, stores);
+  if (step.finished.partial == kWholeItem) {
+    return finish_row(params.results, RowPlace(params.tiling, step.finished.item, row), softmax,
+                      stores);
   }
   if (stores && row < params.tiling.rows()) {
-    params.partials.softmax[step.partial * params.tiling.row_groups() * 8 + row] = {softmax.reference, softmax.peak, softmax.sum};
+    params.partials.softmax[step.finished.partial * params.tiling.row_groups() * 8 + row] = {
+        softmax.reference, softmax.peak, softmax.sum};
   }
   return 1;
 }
 
-/// A row's partial sums, with column `c` at `partial_column(c)`; null for a row that the item lacks.
+/// A row's partial sums, with column `c` at `partial_column(c)`; null for a row that the item
+/// lacks.
 template <class Shape>
 ST_DEVICE float* partial_sums(const AttentionParams& params, i32 slot, int row) {
   if (row >= params.tiling.rows()) return nullptr;
@@ -34,7 +37,7 @@ ST_DEVICE void store_chunk(const AttentionParams& params, u32 step) {
   ST_UNROLL
   for (int slab = 0; slab < slabs_in_chunk(Shape::kValueDim, kChunk); ++slab) {
     ptx::tensor_store(params.out,
-                      slab_origin(Block::entry(step).finished, kChunk * kChunkSlabs + slab),
+                      slab_origin(Block::entry(step).finished.item, kChunk * kChunkSlabs + slab),
                       source + slab * kSlabBytes);
   }
 }

@@ -11,55 +11,84 @@ ST_DEVICE ptx::BoxOrigin slab_origin(const Item& item, int slab) {
   return {{item.batch, item.query, item.group, item.head, slab * kSlabColumns}};
 }
 
-template <class Shape, class Block, int kChunk>
+/// One warp, which fetches the chunks from `kFirst` up to, not including, `kEnd`.
+template <class Shape, class Block, int kFirst, int kEnd>
 class Gatherer {
  public:
   ST_DEVICE static void run(const AttentionParams& params) {
-    const auto ring = Block::template ring<kChunk>();
     for (u32 step = 0;; ++step) {
       const u32 flags = Block::await_step(step);
       if (flags & Step::kKeys) {
-        load_keys(params, step, flags & Step::kExtra ? 1 : 0);
+        const Keys& keys = params.keys[flags & Step::kExtra ? 1 : 0];
+        with_format<Shape>(flags, [&]<KeyFormat kFormat>() { fetch_keys<kFormat>(keys, step); });
       } else {
-        ring.acquire(step);
-        if (flags & Step::kStart) load_queries(params, step);
-        ptx::mbarrier_arrive(ring.full_barrier(step));
+        for_own_chunks([&]<int kChunk>() { fetch_queries<kChunk>(params, step, flags); });
       }
       Block::queue().release(step);
       if (!(flags & (Step::kKeys | Step::kStart))) break;
     }
     // The arrivals of a thread's copies must not outlive it.
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::wait_for_copies();
   }
 
  private:
-  template <KeyFormat kFormat>
-  ST_DEVICE static void load_keys(const Keys& keys, u32 step) {
-    const auto ring = Block::template ring<kChunk>();
-    Loader<Shape, kChunk, kFormat>::load(Block::template buffer<kChunk>(step), ring.full_barrier(step), keys,
-                                         Block::entry(step), [&] { ring.acquire(step); });
+  static constexpr bool kAligned = Shape::kAlignedKeys;
+
+  template <class Action>
+  ST_DEVICE static void for_own_chunks(Action action) {
+    for_chunks([&]<int kChunk>() {
+      if constexpr (kChunk >= kFirst && kChunk < kEnd) action.template operator()<kChunk>();
+    });
   }
 
-  ST_DEVICE static void load_keys(const AttentionParams& params, u32 step, int source) {
-    if (Shape::kFormat == Shape::kExtraFormat || source == 0) {
-      load_keys<Shape::kFormat>(params.keys[source], step);
+  template <int kChunk>
+  ST_DEVICE static auto pipeline() {
+    return Shape::kWidens ? Block::template landing<kChunk>() : Block::template ring<kChunk>();
+  }
+
+  ST_DEVICE static void arrive_with_keys(u32 barrier) {
+    if constexpr (kAligned) {
+      ptx::arrive_after_copies(barrier);
     } else {
-      load_keys<Shape::kExtraFormat>(params.keys[1], step);
+      ptx::fence_async_proxy();
+      ptx::mbarrier_arrive(barrier);
     }
   }
 
-  ST_DEVICE static void load_queries(const AttentionParams& params, u32 step) {
-    if (lane_index() != 0) return;
-    constexpr int kSlabs = slabs_in_chunk(Shape::kHeadDim, kChunk);
-    const u32 barrier = Block::template ring<kChunk>().full_barrier(step);
-    const u32 target = Block::address(Block::template buffer<kChunk>(step));
-    ptx::mbarrier_expect_bytes(barrier, kSlabs * params.tiling.rows() * kSlabRowBytes);
-    ST_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::tensor_load(target + slab * kSlabBytes, params.q,
-                       slab_origin(Block::entry(step).item, kChunk * kChunkSlabs + slab), barrier);
+  template <KeyFormat kFormat>
+  ST_DEVICE static void fetch_keys(const Keys& keys, u32 step) {
+    const Step& entry = Block::entry(step);
+    if constexpr (kFormat == KeyFormat::kPlain) {
+      for_own_chunks([&]<int kChunk>() {
+        fetch_plain_chunk<Shape, kChunk>(Block::template buffer<kChunk>(step), keys, entry, [&] { pipeline<kChunk>().acquire(step); });
+        arrive_with_keys(pipeline<kChunk>().full_barrier(step));
+      });
+    } else {
+      const Fp8Fetch<kAligned, Fp8Tile<kFormat>> fetch(keys, entry);
+      for_own_chunks([&]<int kChunk>() {
+        pipeline<kChunk>().acquire(step);
+        fetch.template chunk<kChunk>(Block::template buffer<kChunk>(step));
+        if constexpr (kChunk == 0) fetch.scales(Block::template buffer<0>(step), keys, entry);
+        arrive_with_keys(pipeline<kChunk>().full_barrier(step));
+      });
     }
+  }
+
+  template <int kChunk>
+  ST_DEVICE static void fetch_queries(const AttentionParams& params, u32 step, u32 flags) {
+    constexpr int kSlabs = slabs_in_chunk(Shape::kHeadDim, kChunk);
+    const u32 barrier = pipeline<kChunk>().full_barrier(step);
+    pipeline<kChunk>().acquire(step);
+    if ((flags & Step::kStart) && lane_index() == 0) {
+      const u32 target = Block::address(Block::template buffer<kChunk>(step));
+      ptx::mbarrier_expect_bytes(barrier, kSlabs * params.tiling.rows() * kSlabRowBytes);
+      ST_NO_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        ptx::tensor_load(target + slab * kSlabBytes, params.q,
+                         slab_origin(Block::entry(step).item, kChunk * kChunkSlabs + slab), barrier);
+      }
+    }
+    ptx::mbarrier_arrive(barrier);
   }
 };
 
@@ -68,12 +97,18 @@ ST_DEVICE void produce(const AttentionParams& params) {
   const int warp = warp_index();
   if (warp == 0) {
     Planner<Block>(params).run();
+  } else if constexpr (Shape::kWidens) {
+    if (warp == 1) {
+      Gatherer<Shape, Block, 0, kChunks>::run(params);
+    } else {
+      Widener<Shape, Block>(warp - 2).run();
+    }
   } else if (warp == 1) {
-    Gatherer<Shape, Block, 0>::run(params);
+    Gatherer<Shape, Block, 0, 1>::run(params);
   } else if (warp == 2) {
-    Gatherer<Shape, Block, 1>::run(params);
+    Gatherer<Shape, Block, 1, 2>::run(params);
   } else {
-    Gatherer<Shape, Block, 2>::run(params);
+    Gatherer<Shape, Block, 2, 3>::run(params);
   }
 }
 

@@ -49,7 +49,8 @@ class RowJoin {
       parts[i] = {device::SoftmaxRow::kNoReference, -device::infinity(), 0};
       if (i >= count) continue;
       parts[i] = params_.partials.softmax[slot_of(i) * tiling.row_groups() * 8 + row_];
-      const float* row = params_.partials.sums + partial_row(tiling, slot_of(i), row_, params_.value_dim);
+      const float* row =
+          params_.partials.sums + partial_row(tiling, slot_of(i), row_, params_.value_dim);
       ST_UNROLL
       for (int v = 0; v < kShape.vectors; ++v) {
         sums[i][v] = *reinterpret_cast<const Floats4*>(row + partial_column(column(v)));
@@ -76,7 +77,8 @@ class RowJoin {
     const auto pair = [&](int j) -> u64 {
       const float low = totals_[j] * normaliser;
       const float high = totals_[j + 1] * normaliser;
-      return params_.float16 ? ptx::pack<device::Half::kFloat16>(low, high) : ptx::pack<device::Half::kBFloat16>(low, high);
+      return params_.float16 ? ptx::pack<device::Half::kFloat16>(low, high)
+                             : ptx::pack<device::Half::kBFloat16>(low, high);
     };
     u16* out = device::address_of<u16>(params_.out, place.batch, place.query, place.head);
     ST_UNROLL
@@ -102,13 +104,16 @@ ST_DEVICE void join_parts(const JoinParams& params) {
   const int column_blocks = kShape.blocks(params.value_dim);
   const int row_group = ptx::block_index() / column_blocks;
   const int row = row_group % tiling.row_groups() * 8 + lane / 2 % 8;
-  const int warp = (ptx::block_index() % column_blocks * kJoinThreads + ptx::thread_index()) / device::kWarpThreads;
+  const int warp = (ptx::block_index() % column_blocks * kJoinThreads + ptx::thread_index()) /
+                   device::kWarpThreads;
   const int column = warp * 16 * kShape.vectors + lane / 16 * 8 + lane % 2 * 4;
   const int candidate_item = row_group / tiling.row_groups();
   const auto head_block = static_cast<int>(tiling.by_head_blocks.remainder(candidate_item));
   // The spans were complete before the attention kernel let this one begin.
-  const Parts parts = parts_of(params.spans, tiling, static_cast<int>(tiling.by_head_blocks.divide(candidate_item)));
-  const RowPlace place(tiling, decode_item(tiling, parts.unit * tiling.head_blocks + head_block), row);
+  const Parts parts = parts_of(params.spans, tiling,
+                               static_cast<int>(tiling.by_head_blocks.divide(candidate_item)));
+  const RowPlace place(tiling, decode_item(tiling, parts.unit * tiling.head_blocks + head_block),
+                       row);
   const bool has_work = parts.count > 1 && place.exists && column < params.value_dim;
   // The first block always waits, so that this kernel never ends before that one.
   if (has_work || ptx::block_index() == 0) ptx::wait_for_previous_kernel();
@@ -118,7 +123,8 @@ ST_DEVICE void join_parts(const JoinParams& params) {
   ST_NO_UNROLL
   for (int first = 0; first < parts.count; first += kShape.parts) {
     join.add(parts.count - first, [&](int i) {
-      return partial_slot((parts.first_team + first + i) * tiling.head_blocks + head_block, first + i == 0);
+      return partial_slot((parts.first_team + first + i) * tiling.head_blocks + head_block,
+                          first + i == 0);
     });
   }
   join.store(place);

@@ -188,7 +188,7 @@ class NarrowSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
-    if (flags & Step::kSuspend) suspend(Block::entry(step).partial);
+    if (flags & Step::kSuspend) suspend(Block::entry(step).finished.partial);
     Block::handoff().wait(step);
     if (flags & Step::kFinish) {
       rescale();
@@ -252,7 +252,8 @@ class NarrowSummer {
         const int column = slab * kSlabColumns + fragment_row(i / 2 % 2);
         const bool whole_slab = (slab + 1) * kSlabColumns <= Shape::kValueDim;
         if (sums != nullptr && (whole_slab || column < Shape::kValueDim))
-          sums[partial_column(fragment_row(0)) + partial_column(slab * kSlabColumns + i / 2 % 2 * 8)] = out_[slab][i];
+          sums[partial_column(fragment_row(0)) +
+               partial_column(slab * kSlabColumns + i / 2 % 2 * 8)] = out_[slab][i];
       }
     }
   }
@@ -274,7 +275,7 @@ class NarrowSummer {
 template <class Shape, int kHeads>
 ST_DEVICE void attend_narrow(const AttentionParams& params) {
   using Block = NarrowBlock<kHeads>;
-  Block::init();
+  Block::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
     produce<Shape, Block>(params);

@@ -59,7 +59,8 @@ class Planner {
   /// Begins the cursor's item, unless the block's work has ended.
   ST_DEVICE bool take(u32 cursor) {
     const Tiling& tiling = params_.tiling;
-    Assignment next = {.item = {}, .index = 0, .partial = kWholeItem, .begin = 0, .end = kMaxCost, .place = {}};
+    Assignment next = {
+        .item = {}, .index = 0, .partial = kWholeItem, .begin = 0, .end = kMaxCost, .place = {}};
     if (has_spans()) {
       const auto unit = static_cast<i32>(cursor);
       if (unit >= tiling.units) return false;
@@ -101,9 +102,9 @@ class Planner {
     Step& step = open_step();
     ptx::sync_warp();
     if (lane_index() == 0) {
-      step.finished = notes().item;
-      step.partial = notes().partial;
-      if (step_ != 0) flags |= step.partial == kWholeItem ? Step::kFinish : Step::kSuspend;
+      step.finished.item = notes().item;
+      step.finished.partial = notes().partial;
+      if (step_ != 0) flags |= step.finished.partial == kWholeItem ? Step::kFinish : Step::kSuspend;
       notes() = next;
     }
     close_step(flags);

@@ -51,7 +51,8 @@ ST_DEVICE void measure_spans(const SpanParams& params) {
   const device::BlockSum sum = device::block_sum(cost, scratch);
   auto start = static_cast<i32>(sum.before);
   i32 length = (static_cast<i32>(sum.total) + spans.teams - 1) / spans.teams;
-  // Where no unit is much longer than the rest, all count as the longest that serves, and stay whole.
+  // Where no unit is much longer than the rest, all count as the longest that serves, and stay
+  // whole.
   const i32 rounds = (tiling.units + spans.teams - 1) / spans.teams;
   const i32 longest = (length + params.join_cost) / rounds;
   if (!ptx::sync_threads_any(1, kScheduleThreads, cost > longest)) {

@@ -29,6 +29,12 @@ struct Place {
   i32 queries;  // of the sequence
 };
 
+struct Finished {
+  Item item;
+  /// The slot for its sums, or kWholeItem.
+  i32 partial;
+};
+
 /// What every role does next. A step is a tile of keys, or else a boundary between items.
 struct alignas(16) Step {
   static constexpr u32 kKeys = 1;
@@ -38,17 +44,18 @@ struct alignas(16) Step {
   static constexpr u32 kExtra = 4;
   /// The step's buffers take the results of `finished`.
   static constexpr u32 kFinish = 8;
-  /// Other blocks have the rest of `finished`, so its sums go to slot `partial`.
+  /// Other blocks have the rest of `finished`, so its sums are left for the join.
   static constexpr u32 kSuspend = 16;
   /// The step's buffers bring the queries of `item`. A boundary without it is the last step.
   static constexpr u32 kStart = 32;
 
-  i32 rows[kTileKeys];            // of kv; negative for none
-  u32 masks[kMaxTileQueries][2];  // a bit for each key that the query sees
+  i32 rows[kTileKeys];  // of kv; negative for none
+  union {
+    u32 masks[kMaxTileQueries][2];  // a bit for each key that the query sees
+    Finished finished;
+  };
   u32 flags;
   Item item;
-  Item finished;
-  i32 partial;
 };
 
 /// An item, and the block's part of it: from `begin` to `end` of its cost.
@@ -69,6 +76,7 @@ struct Control {
   device::PipelineBarriers<kQueueSteps> queue;
   device::PipelineBarriers<kMaxStages> rings[kChunks];
   device::PipelineBarriers<1> handoff;
+  u64 landed[kChunks][kMaxStages];
 };
 
 /// Byte offsets: the rings, the resident queries, the weights, a kernel's own scratch, the Control.

@@ -75,7 +75,7 @@ class WideScorer {
     float factors[2] = {};
     if (flags & (Step::kFinish | Step::kSuspend)) end_rows(factors, Block::entry(step));
     if (flags & Step::kSuspend) {
-      suspend_columns<Shape>(params_, Block::entry(step).partial, out_, 2 * kChunkColumns);
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_, 2 * kChunkColumns);
     }
     Block::queue().release(step);
 
@@ -244,8 +244,8 @@ class WideSummer {
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
     if (flags & Step::kSuspend) {
-      suspend_columns<Shape>(params_, Block::entry(step).partial, out_[0], 0);
-      suspend_columns<Shape>(params_, Block::entry(step).partial, out_[1], kChunkColumns);
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0);
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[1], kChunkColumns);
     }
     Block::handoff().wait(step);
     rescale();
@@ -296,7 +296,7 @@ class WideSummer {
 
 template <class Shape>
 ST_DEVICE void attend_wide(const AttentionParams& params) {
-  WideBlock::init();
+  WideBlock::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
     ptx::shrink_registers<48>();

@@ -6,17 +6,12 @@
 namespace sparsetile::ptx {
 
 using model::arrive_after_copies;
-using model::commit_copies;
 using model::copy_async;
 using model::prefetch;
+using model::wait_for_copies;
 using model::wait_for_tensor_stores;
 
 ST_DEVICE const u8* advance(const u8* base, u32 count, u32 bytes) { return base + u64{count} * bytes; }
-
-template <int kPending>
-ST_DEVICE void wait_for_copies() {
-  model::wait_for_copies(kPending);
-}
 
 struct BoxOrigin {
   int at[5];
