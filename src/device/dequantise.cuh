@@ -30,7 +30,8 @@ struct SimpleScale {
   /// Moved into a bfloat16's low exponent bits, an e4m3 number is 2^-120 times its value.
   template <int kFirst>
   ST_DEVICE static u32 times(u32 word, u32 factor) {
-    return ptx::multiply_bfloat16_pairs((ptx::extend_bytes<kFirst>(word) << 4) & 0x87F087F0, factor);
+    return ptx::multiply_bfloat16_pairs((ptx::extend_bytes<kFirst>(word) << 4) & 0x87F087F0,
+                                        factor);
   }
 };
 
@@ -61,7 +62,8 @@ ST_DEVICE Words4 from_bfloat16(Words4 numbers) {
 /// Eight numbers, in kType.
 template <Half kType, class Scale>
 ST_DEVICE Words4 dequantise(u32 first_four, u32 last_four, u32 factor) {
-  return from_bfloat16<kType>({{Scale::template times<0>(first_four, factor), Scale::template times<2>(first_four, factor),
+  return from_bfloat16<kType>(
+      {{Scale::template times<0>(first_four, factor), Scale::template times<2>(first_four, factor),
         Scale::template times<0>(last_four, factor), Scale::template times<2>(last_four, factor)}});
 }
 

@@ -18,12 +18,14 @@ class Pipeline {
   }
 
   template <int kCapacity>
-  ST_DEVICE explicit Pipeline(PipelineBarriers<kCapacity>& barriers) : Pipeline(barriers.full, barriers.empty) {}
+  ST_DEVICE explicit Pipeline(PipelineBarriers<kCapacity>& barriers)
+      : Pipeline(barriers.full, barriers.empty) {}
 
   /// One thread calls it, before a block-wide barrier.
   ST_DEVICE void init(int full_arrivals, int releasing_warps) const {
     init_full(full_arrivals);
-    for (u32 step = 0; step < kStages; ++step) ptx::mbarrier_init(empty_barrier(step), releasing_warps);
+    for (u32 step = 0; step < kStages; ++step)
+      ptx::mbarrier_init(empty_barrier(step), releasing_warps);
   }
 
   /// For a pipeline that shares another's empty barriers.

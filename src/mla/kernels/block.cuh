@@ -13,8 +13,8 @@
 //   ring[c]   gatherer -> scorers      chunk c of the keys or queries; released by its last reader
 //   handoff   scorers  -> summers      weights and factors; also tells that the rings are full
 //
-// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They wait on `landed[c]`
-// and fill ring[c] in the gatherer's place.
+// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They wait on
+// `landed[c]` and fill ring[c] in the gatherer's place.
 
 #include "device/pipeline.cuh"
 #include "device/slab.cuh"
@@ -90,7 +90,8 @@ struct Block {
   /// A ring as the gatherer sees it when wideners stand between it and the scorers.
   template <int kChunk>
   ST_DEVICE static auto landing() {
-    return Pipeline<kStorage.stages[kChunk]>(control().landed[kChunk], control().rings[kChunk].empty);
+    return Pipeline<kStorage.stages[kChunk]>(control().landed[kChunk],
+                                             control().rings[kChunk].empty);
   }
 
   /// The offset of a step's buffer for a chunk.

@@ -11,20 +11,26 @@ namespace sparsetile::mla {
 
 /// A tile as it arrives. A slab's 64 e4m3 numbers of a row fill one half of that row, and the other
 /// half of the first slab holds the row's scales. The bfloat16 slab that follows is in its final
-/// form. Copies that scatter a sector's two pieces, as the widened ones lie, are three times slower.
+/// form. Copies that scatter a sector's two pieces, as the widened ones lie, are three times
+/// slower.
 template <KeyFormat kFormat>
 struct Fp8Tile {
-  static constexpr pages::Fp8Format kLayout = kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
+  static constexpr pages::Fp8Format kLayout =
+      kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
   static constexpr int kScaleBytes = kLayout.groups() * kLayout.scale_bytes;
 
   static constexpr int slabs_in(int chunk) { return slabs_in_chunk(kLayout.quantised, chunk); }
-  static constexpr int group_of(int chunk, int slab) { return (chunk * kChunkColumns + slab * kSlabColumns) / kLayout.group; }
+  static constexpr int group_of(int chunk, int slab) {
+    return (chunk * kChunkColumns + slab * kSlabColumns) / kLayout.group;
+  }
 
   // Neighbouring rows use different banks.
   static constexpr u32 numbers_at(int row, int quarter) {
     return row * kSlabRowBytes + ((row & 1) * 4 + quarter) * kPieceBytes;
   }
-  static constexpr u32 scales_at(int row) { return numbers_at(row, row >> 1 & 3) ^ (kSlabRowBytes / 2); }
+  static constexpr u32 scales_at(int row) {
+    return numbers_at(row, row >> 1 & 3) ^ (kSlabRowBytes / 2);
+  }
 
   ST_DEVICE static float scale(const Words4& scales, int group) {
     if constexpr (kLayout.scale_bytes == 1) {
@@ -59,7 +65,9 @@ class Widener {
   static constexpr int kRoundBytes = 8 * kSlabRowBytes;
   static constexpr int kRounds = kWarpThreads / 8;
 
-  ST_DEVICE static Words4& piece_at(u32 offset) { return *reinterpret_cast<Words4*>(ptx::shared_memory() + offset); }
+  ST_DEVICE static Words4& piece_at(u32 offset) {
+    return *reinterpret_cast<Words4*>(ptx::shared_memory() + offset);
+  }
 
   template <KeyFormat kFormat>
   ST_DEVICE void receive(u32 step) const {
@@ -71,10 +79,12 @@ class Widener {
     } else {
       using Tile = Fp8Tile<kFormat>;
       Block::template landing<0>().wait(step);
-      const Words4 scales = piece_at(Block::template buffer<0>(step) + Tile::scales_at(first_row_ + lane_index()));
+      const Words4 scales =
+          piece_at(Block::template buffer<0>(step) + Tile::scales_at(first_row_ + lane_index()));
       bool simple = true;
       ST_UNROLL
-      for (int group = 0; group < Tile::kLayout.groups(); ++group) simple &= SimpleScale::fits(Tile::scale(scales, group));
+      for (int group = 0; group < Tile::kLayout.groups(); ++group)
+        simple &= SimpleScale::fits(Tile::scale(scales, group));
       if (ptx::ballot(!simple) == 0) {
         for_chunks([&]<int kChunk>() { widen<Tile, kChunk, SimpleScale>(step, scales); });
       } else {
@@ -92,19 +102,23 @@ class Widener {
     const u32 first_piece = rows + piece_offset(lane_index() / 4, lane_index() % 4 * 2);
     u32 factors[kSlabs];
     ST_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) factors[slab] = Scale::prepare(Tile::scale(row_scales, Tile::group_of(kChunk, slab)));
+    for (int slab = 0; slab < kSlabs; ++slab)
+      factors[slab] = Scale::prepare(Tile::scale(row_scales, Tile::group_of(kChunk, slab)));
     if constexpr (kChunk > 0) Block::template landing<kChunk>().wait(step);
     Words4 numbers[kSlabs];
     ST_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) numbers[slab] = piece_at(first_numbers + slab * kSlabBytes);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      numbers[slab] = piece_at(first_numbers + slab * kSlabBytes);
 
     ST_NO_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       u32 factor[kSlabs];
       ST_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const bool repeats = slab > 0 && Tile::group_of(kChunk, slab) == Tile::group_of(kChunk, slab - 1);
-        factor[slab] = repeats ? factor[slab - 1] : ptx::shuffle(factors[slab], 8 * round + lane_index() / 4);
+        const bool repeats =
+            slab > 0 && Tile::group_of(kChunk, slab) == Tile::group_of(kChunk, slab - 1);
+        factor[slab] =
+            repeats ? factor[slab - 1] : ptx::shuffle(factors[slab], 8 * round + lane_index() / 4);
       }
       ptx::sync_warp();  // a row's other lanes have read what this one overwrites
       ST_UNROLL
@@ -119,14 +133,16 @@ class Widener {
         piece_at((first_piece ^ kPieceBytes) + offset) = high;
       }
     }
-    if constexpr (kChunk == kChunks - 1 && kType != Half::kBFloat16) convert_tail(rows + kSlabs * kSlabBytes);
+    if constexpr (kChunk == kChunks - 1 && kType != Half::kBFloat16)
+      convert_tail(rows + kSlabs * kSlabBytes);
     ptx::fence_async_proxy();
     Block::template ring<kChunk>().publish(step);
   }
 
   ST_DEVICE static void convert_tail(u32 rows) {
     ST_NO_UNROLL
-    for (int byte = lane_index() * kPieceBytes; byte < kRounds * kRoundBytes; byte += kWarpThreads * kPieceBytes) {
+    for (int byte = lane_index() * kPieceBytes; byte < kRounds * kRoundBytes;
+         byte += kWarpThreads * kPieceBytes) {
       piece_at(rows + byte) = from_bfloat16<kType>(piece_at(rows + byte));
     }
   }

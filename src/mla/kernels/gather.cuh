@@ -60,7 +60,8 @@ class Gatherer {
     const Step& entry = Block::entry(step);
     if constexpr (kFormat == KeyFormat::kPlain) {
       for_own_chunks([&]<int kChunk>() {
-        fetch_plain_chunk<Shape, kChunk>(Block::template buffer<kChunk>(step), keys, entry, [&] { pipeline<kChunk>().acquire(step); });
+        fetch_plain_chunk<Shape, kChunk>(Block::template buffer<kChunk>(step), keys, entry,
+                                         [&] { pipeline<kChunk>().acquire(step); });
         arrive_with_keys(pipeline<kChunk>().full_barrier(step));
       });
     } else {
@@ -85,7 +86,8 @@ class Gatherer {
       ST_NO_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
         ptx::tensor_load(target + slab * kSlabBytes, params.q,
-                         slab_origin(Block::entry(step).item, kChunk * kChunkSlabs + slab), barrier);
+                         slab_origin(Block::entry(step).item, kChunk * kChunkSlabs + slab),
+                         barrier);
       }
     }
     ptx::mbarrier_arrive(barrier);

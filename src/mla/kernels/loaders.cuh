@@ -82,7 +82,8 @@ ST_DEVICE void fetch_plain_chunk(u32 slabs, const Keys& keys, const Step& step, 
   const int piece = lane_index() % 8;
   const int later = lane_index() / 8;
   const i64 column_stride = kAligned ? 2 : keys.column_stride;
-  const TileRows<kAligned> rows(keys, step, (kChunk * kChunkColumns + piece * kPieceColumns) * column_stride);
+  const TileRows<kAligned> rows(keys, step,
+                                (kChunk * kChunkColumns + piece * kPieceColumns) * column_stride);
   const u32 first_target = slabs + piece_offset(later, piece);
   const auto fetch_rows = [&](int first, u32 code) {
     const u32 target = (first_target ^ (first % 8 * kPieceBytes)) + first * kSlabRowBytes;
@@ -113,7 +114,8 @@ ST_DEVICE void fetch_plain_chunk(u32 slabs, const Keys& keys, const Step& step, 
 template <bool kAligned, class Tile>
 class Fp8Fetch {
  public:
-  ST_DEVICE Fp8Fetch(const Keys& keys, const Step& step) : rows_(keys, step, lane_index() % 4 * kPieceBytes) {
+  ST_DEVICE Fp8Fetch(const Keys& keys, const Step& step)
+      : rows_(keys, step, lane_index() % 4 * kPieceBytes) {
     ST_UNROLL
     for (int i = 0; i < kRounds; ++i) codes_[i] = rows_.code(8 * i, lane_index() / 4);
   }
@@ -122,19 +124,22 @@ class Fp8Fetch {
   ST_DEVICE void chunk(u32 buffer) const {
     constexpr int kSlabs = Tile::slabs_in(kChunk);
     const u32 numbers = buffer + Tile::numbers_at(lane_index() / 4, lane_index() % 4);
-    const u32 tail = buffer + kSlabs * kSlabBytes + piece_offset(lane_index() / 4, lane_index() % 4);
+    const u32 tail =
+        buffer + kSlabs * kSlabBytes + piece_offset(lane_index() / 4, lane_index() % 4);
     ST_UNROLL
     for (int i = 0; i < kRounds; ++i) {
       const u8* row = rows_.address(codes_[i]);
       const bool present = codes_[i] != rows_.kAbsent;
       ST_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        rows_.fetch(numbers + 8 * i * kSlabRowBytes + slab * kSlabBytes, row + (kChunk * kChunkColumns + slab * kSlabColumns), present);
+        rows_.fetch(numbers + 8 * i * kSlabRowBytes + slab * kSlabBytes,
+                    row + (kChunk * kChunkColumns + slab * kSlabColumns), present);
       }
       if constexpr (kChunk == kChunks - 1) {
         ST_UNROLL
         for (int byte = 0; byte < kSlabRowBytes; byte += kSlabRowBytes / 2) {
-          rows_.fetch((tail ^ byte) + 8 * i * kSlabRowBytes, row + (Tile::kLayout.tail_at() + byte), present);
+          rows_.fetch((tail ^ byte) + 8 * i * kSlabRowBytes, row + (Tile::kLayout.tail_at() + byte),
+                      present);
         }
       }
     }
@@ -147,11 +152,13 @@ class Fp8Fetch {
       const int row = half * kWarpThreads + lane_index();
       const i32 slot = step.rows[row];
       const u32 read = slot < 0 ? 0 : slot;
-      const u8* source = keys.scales + read * keys.scale_stride + keys.page_size.divide(read) * keys.scale_gap;
+      const u8* source =
+          keys.scales + read * keys.scale_stride + keys.page_size.divide(read) * keys.scale_gap;
       u8* target = ptx::shared_memory() + buffer + Tile::scales_at(row);
       if constexpr (!kAligned) {
         ST_NO_UNROLL
-        for (int byte = 0; byte < Tile::kScaleBytes; ++byte) target[byte] = slot < 0 ? 0 : source[byte];
+        for (int byte = 0; byte < Tile::kScaleBytes; ++byte)
+          target[byte] = slot < 0 ? 0 : source[byte];
       } else if constexpr (Tile::kScaleBytes == kPieceBytes) {
         ptx::copy_async(ptx::shared_address(target), source, slot >= 0);
       } else {

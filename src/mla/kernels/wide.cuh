@@ -146,6 +146,8 @@ class WideScorer {
   ST_DEVICE void score(float (&scores)[kTileKeys / 2], u32 step) {
     score_chunk<0>(scores, step);
     score_chunk<1>(scores, step);
+    // The last chunk of FP8 keys is often late, and the summers need not wait for it.
+    if constexpr (Shape::kWidens) hand_over_weights(step);
     score_chunk<2>(scores, step);
     hand_over_weights(step);
     ptx::wgmma_wait<0>();

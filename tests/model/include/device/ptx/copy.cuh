@@ -11,7 +11,9 @@ using model::prefetch;
 using model::wait_for_copies;
 using model::wait_for_tensor_stores;
 
-ST_DEVICE const u8* advance(const u8* base, u32 count, u32 bytes) { return base + u64{count} * bytes; }
+ST_DEVICE const u8* advance(const u8* base, u32 count, u32 bytes) {
+  return base + u64{count} * bytes;
+}
 
 struct BoxOrigin {
   int at[5];
