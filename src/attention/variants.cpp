@@ -56,6 +56,7 @@ std::vector<gpu::KernelSpec> tuned_kernels() {
       specs.push_back(attend_kernel({dtype, head_dim, value_dim}));
     }
   }
+  specs.push_back(attend_kernel({.head_dim = 128, .value_dim = 128, .scaling = Scaling::kSoftcap}));
   return specs;
 }
 

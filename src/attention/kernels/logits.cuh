@@ -137,29 +137,27 @@ ST_DEVICE float late_scale(const AttentionParams& params) {
 template <class Block>
 ST_DEVICE void transform_scores(float (&scores)[Block::kKeys / 2], const AttentionParams& params,
                                 const Step& step) {
-  if constexpr (Block::kScaling == Scaling::kSoftcap) {
-    const float scale = params.scale * ptx::reciprocal(params.softcap);
-    ST_UNROLL
-    for (float& score : scores) score = precise_tanh(score * scale);
-  }
-  if constexpr (kScalesLate<Block>) return;
+  const float into_cap = params.scale * ptx::reciprocal(params.softcap);
+  const i32 sequence = step.item.sequence;
+  const i32 head = step.item.head;
+  const i32 key = step.key;
+  const i32 positions[2] = {step.item.position + tile_row(0), step.item.position + tile_row(1)};
   ST_UNROLL
-  for (float& score : scores) score *= last_factor<Block>(params);
-  if constexpr (Block::Functions::kHasScore) {
-    const i32 sequence = step.item.sequence;
-    const i32 head = step.item.head;
-    const i32 key = step.key;
-    const i32 positions[2] = {step.item.position + tile_row(0), step.item.position + tile_row(1)};
-    ST_UNROLL
-    for (int i = 0; i < Block::kKeys / 2; ++i) {
-      scores[i] = Block::Functions::score(params.tables, scores[i], sequence, head,
-                                          positions[i / 2 % 2], key + slot_column(column_slot(i)));
+  for (int i = 0; i < Block::kKeys / 2; ++i) {
+    float x = scores[i];
+    if constexpr (Block::kScaling == Scaling::kSoftcap) x = precise_tanh(x * into_cap);
+    if constexpr (!kScalesLate<Block>) {
+      x *= last_factor<Block>(params);
+      if constexpr (Block::Functions::kHasScore) {
+        x = Block::Functions::score(params.tables, x, sequence, head, positions[i / 2 % 2],
+                                    key + slot_column(column_slot(i)));
+      }
+      // Rounded here, and not fused into the subtraction of the reference: a score function may
+      // hide keys with -1e30, whose rounding error alone would overflow the exponential.
+      x = ptx::fma(x, kLog2E, 0);
     }
+    scores[i] = x;
   }
-  // Rounded here, and not fused into the subtraction of the reference: a score function may hide
-  // keys with -1e30, whose rounding error alone would overflow the exponential.
-  ST_UNROLL
-  for (float& score : scores) score = ptx::fma(score, kLog2E, 0);
 }
 
 }  // namespace sparsetile::attn
