@@ -77,6 +77,16 @@ TEST_P(AttentionContract, ALongRowOfBlocks) {
   EXPECT_TRUE(is_right(spec, device()));
 }
 
+TEST_P(AttentionContract, BlocksMayLieFarApart) {
+  constexpr std::int64_t kColumns = 2500;
+  Call call(with_blocks(kSmall, 20, kColumns * 16, {16, 16}));
+  call.blocks.assign(2 * kColumns, 0);
+  // The second row of blocks has some of its own, in the first one's gaps.
+  for (const std::int64_t block : {3, 700, 2499, 2500 + 1100, 2500 + 2300}) call.blocks[block] = 2;
+  call.run(device());
+  EXPECT_TRUE(matches_reference(call));
+}
+
 TEST_P(AttentionContract, NoQueriesOrNoKeys) {
   for (const bool ragged : {false, true}) {
     for (const Key& key : {kSmall, kMasked}) {

@@ -6,6 +6,7 @@
 #include "attention/kernels/block.cuh"
 #include "device/ptx/grid.cuh"
 #include "device/softmax.cuh"
+#include "mask/kernels/range.h"
 
 namespace sparsetile::attn {
 
@@ -71,15 +72,46 @@ class Planner {
     describe(item);
     flags_ = Step::kFirst;
     const int end = tile_->end_key;
-    for (int first = tile_->first_key / Block::kKeys * Block::kKeys; first < end;
-         first += kWarpThreads * Block::kKeys) {
+    int first = tile_->first_key / Block::kKeys * Block::kKeys;
+    while (first < end) {
       const int key = first + lane_index() * Block::kKeys;
       const Cover cover = key < end ? cover_of(key) : Cover{};
-      for (u32 left = ptx::ballot(cover.visited != 0); left != 0; left &= left - 1) {
+      const u32 visited = ptx::ballot(cover.visited != 0);
+      for (u32 left = visited; left != 0; left &= left - 1) {
         queue_step(lane_index() == ptx::lowest_bit(left), key, end - key, cover);
       }
+      first += kWarpThreads * Block::kKeys;
+      if (visited == 0) first = skip_empty_words(first, end);
     }
     if (flags_ & Step::kFirst) queue_step(lane_index() == 0, 0, 0, {});
+  }
+
+  /// The tile's queries in a row of blocks.
+  ST_DEVICE int block_rows() const {
+    return clamp(1 << params_.visibility.blocks.row_shift, kWarpRows, kTileQueries);
+  }
+
+  /// A word of the bitmaps of one of the tile's queries. Blocks past the lists are masked.
+  ST_DEVICE mask::BlockBits bits_at(int query, int word) const {
+    const mask::Blocks& blocks = params_.visibility.blocks;
+    const int row = (tile_->query + query) >> blocks.row_shift;
+    if (row >= blocks.rows || word >= blocks.words) return {};
+    return mask::bits_of(blocks, first_block_row(blocks, *tile_, planned().head) + row, word);
+  }
+
+  /// Crosses a gap in the lists with a word, and not a tile, for each lane.
+  ST_DEVICE int skip_empty_words(int key, int end) const {
+    const int word_keys = mask::kWordColumns << params_.visibility.blocks.column_shift;
+    for (int word = key / word_keys; word * word_keys < end; word += kWarpThreads) {
+      u32 visited = 0;
+      ST_NO_UNROLL
+      for (int query = 0; query < tile_->rows; query += block_rows()) {
+        visited |= bits_at(query, word + lane_index()).visited;
+      }
+      const u32 lanes = ptx::ballot(visited != 0);
+      if (lanes != 0) return mask::most(key, (word + ptx::lowest_bit(lanes)) * word_keys);
+    }
+    return end;
   }
 
   ST_DEVICE Cover cover_of(int key) const {
@@ -90,16 +122,11 @@ class Planner {
     }
     Cover cover;
     const int column = key >> blocks.column_shift;
-    if (column / 32 >= blocks.words) return cover;
     const u32 columns = (2U << ((Block::kKeys - 1) >> blocks.column_shift)) - 1;
-    const int block_rows = clamp(1 << blocks.row_shift, kWarpRows, kTileQueries);
-    const u64 warps = kEveryWarp >> (64 - block_rows / kWarpRows * 8);
-    const i64 first_row = first_block_row(blocks, *tile_, planned().head);
+    const u64 warps = kEveryWarp >> (64 - block_rows() / kWarpRows * 8);
     ST_NO_UNROLL
-    for (int query = 0; query < tile_->rows; query += block_rows) {
-      const int row = (tile_->query + query) >> blocks.row_shift;
-      mask::BlockBits bits{};
-      if (row < blocks.rows) bits = mask::bits_of(blocks, first_row + row, column / 32);
+    for (int query = 0; query < tile_->rows; query += block_rows()) {
+      const mask::BlockBits bits = bits_at(query, column / 32);
       const u32 visited = bits.visited >> column % 32 & columns;
       const u32 full = Block::Functions::kHasMask ? bits.full >> column % 32 & visited : visited;
       cover.visited |= visited * warps << query / kWarpRows * 8;
