@@ -35,7 +35,8 @@ inline float power_of_two(float x) { return exp2f(x); }
 /// The hardware's logarithm is not exact at powers of two, where masks tend to round it down.
 inline float binary_logarithm(float x) {
   const float close = __log2f(x);
-  return (__float_as_uint(x) & 0x7FFFFF) == 0 ? rintf(close) : close;
+  const float whole = rintf(close);  // A call within the choice would become a branch.
+  return (__float_as_uint(x) & 0x7FFFFF) == 0 ? whole : close;
 }
 
 /// Less whole turns, which the hardware's sine and cosine lose precision on.
