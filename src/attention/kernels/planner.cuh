@@ -153,8 +153,10 @@ class Planner {
       step.ahead = visibility.causal ? clamp(ahead, -kTileQueries, Block::kKeys) : Block::kKeys;
       step.visited = cover.visited;
       step.full = cover.full;
-      const bool inside = step.count == Block::kKeys && step.ahead == Block::kKeys &&
-                          step.behind + kTileQueries <= 1;
+      // Not from the clamped numbers: ptxas 13.0 gets `clamp(x, 0, n) == n` wrong.
+      const bool inside = keys_left >= Block::kKeys &&
+                          (!visibility.causal || ahead >= Block::kKeys) &&
+                          ahead - visibility.window + kTileQueries <= 1;
       step.flags = flags_ | (cover.all_full ? 0 : Step::kBlocks) | (inside ? 0 : Step::kEdge);
     }
     Block::queue().publish(step_++);
