@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/tensor.h"
 #include "queue.h"
 
 namespace sparsetile::python {
@@ -14,7 +15,11 @@ namespace {
 class TracedFunction {
  public:
   TracedFunction(Arguments& arguments, std::string_view table_name) {
-    while (!arguments.skip_none()) tables_.push_back(arguments.tensor({table_name}));
+    while (!arguments.skip_none()) {
+      const Tensor table = arguments.tensor({table_name});
+      // NVRTC 13.0 may never finish a kernel that reads a table with no index.
+      tables_.push_back(table.rank() == 0 ? with_unit_axis(table, 0) : table);
+    }
   }
 
   void read_steps(Arguments& arguments) {
