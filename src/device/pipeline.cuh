@@ -40,17 +40,12 @@ class Pipeline {
   ST_DEVICE void acquire(u32 step) const { ptx::mbarrier_wait(empty_barrier(step), lap(step) ^ 1); }
   ST_DEVICE void wait(u32 step) const { ptx::mbarrier_wait(full_barrier(step), lap(step)); }
   // A whole warp calls these, and counts as one arrival.
-  ST_DEVICE void publish(u32 step) const { arrive_as_warp(full_barrier(step)); }
-  ST_DEVICE void release(u32 step) const { arrive_as_warp(empty_barrier(step)); }
+  ST_DEVICE void publish(u32 step) const { ptx::mbarrier_arrive_as_warp(full_barrier(step)); }
+  ST_DEVICE void release(u32 step) const { ptx::mbarrier_arrive_as_warp(empty_barrier(step)); }
 
  private:
   ST_DEVICE static u32 lap(u32 step) { return step / kStages % 2; }
   ST_DEVICE u32 empty_barrier(u32 step) const { return empty_ + stage(step) * sizeof(u64); }
-
-  ST_DEVICE static void arrive_as_warp(u32 barrier) {
-    ptx::sync_warp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
-  }
 
   u32 full_;
   u32 empty_;

@@ -15,6 +15,16 @@ ST_DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// One arrival for the whole warp, after every lane's earlier accesses. A branch on the lane would
+/// make ptxas take the surrounding loop as divergent, and give up its uniform registers.
+ST_DEVICE void mbarrier_arrive_as_warp(u32 barrier) {
+  sync_warp();
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
+          "r"(barrier)
+      : "memory");
+}
+
 /// Makes the current phase wait for `bytes` more of tensor copies. It is no arrival.
 ST_DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -13,8 +13,8 @@
 //   ring[c]   gatherer -> scorers      chunk c of the keys or queries; released by its last reader
 //   handoff   scorers  -> summers      weights and factors; also tells that the rings are full
 //
-// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They wait on
-// `landed[c]` and fill ring[c] in the gatherer's place.
+// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They, and for the last
+// chunk the summers, wait on `landed[c]` and fill ring[c] in the gatherer's place.
 
 #include "device/pipeline.cuh"
 #include "device/slab.cuh"
@@ -26,6 +26,8 @@ namespace sparsetile::mla {
 using namespace device;  // NOLINT(google-build-using-namespace): the kernels' vocabulary
 
 inline constexpr int kWideners = 2;
+/// Two warps cannot keep up alone, so the summers widen the chunks from this one on.
+inline constexpr int kSummersChunk = 2;
 inline constexpr int kScorerBarrier = 1;
 inline constexpr int kSummerBarrier = 2;
 
@@ -52,11 +54,13 @@ ST_DEVICE void with_format(u32 flags, Action action) {
   }
 }
 
-template <class Action>
+/// Calls `action` with each chunk from `kFirst` up to, not including, `kEnd` as template argument.
+template <int kFirst = 0, int kEnd = kChunks, class Action>
 ST_DEVICE void for_chunks(Action action) {
-  action.template operator()<0>();
-  action.template operator()<1>();
-  action.template operator()<2>();
+  if constexpr (kFirst < kEnd) {
+    action.template operator()<kFirst>();
+    for_chunks<kFirst + 1, kEnd>(action);
+  }
 }
 
 /// How many of the first `columns` columns lie in a chunk, and the slabs that they touch.
@@ -101,10 +105,9 @@ struct Block {
     return kFirst + ring<kChunk>().stage(step) * kChunkBytes;
   }
 
-  /// Without `uniform`, each wgmma would fetch its descriptor from ordinary registers.
   template <int kChunk>
   ST_DEVICE static Operand<> operand(u32 step) {
-    return Operand<>(uniform(address(buffer<kChunk>(step))));
+    return Operand<>(address(buffer<kChunk>(step)));
   }
 
   ST_DEVICE static Step& entry(u32 step) { return control().steps[queue().stage(step)]; }
@@ -120,7 +123,8 @@ struct Block {
       queue().init(1, 3 * kGroupWarps - 1);
       for_chunks([&]<int kChunk>() {
         if (widens) landing<kChunk>().init_full(kWarpThreads);
-        ring<kChunk>().init(widens ? kWideners : kWarpThreads, kGroupWarps);
+        const int widening_warps = kChunk < kSummersChunk ? kWideners : kGroupWarps;
+        ring<kChunk>().init(widens ? widening_warps : kWarpThreads, kGroupWarps);
       });
       handoff().init(kGroupWarps, kGroupWarps);
       ptx::fence_async_proxy();

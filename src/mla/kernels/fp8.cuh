@@ -10,8 +10,8 @@
 namespace sparsetile::mla {
 
 /// A tile as it arrives. A slab's 64 e4m3 numbers of a row fill one half of that row, and the other
-/// half of the first slab holds the row's scales. The bfloat16 slab that follows is in its final
-/// form. Copies that scatter a sector's two pieces, as the widened ones lie, are three times
+/// half of a widener's first slab holds the row's scales. The bfloat16 slab that follows is in its
+/// final form. Copies that scatter a sector's two pieces, as the widened ones lie, are three times
 /// slower.
 template <KeyFormat kFormat>
 struct Fp8Tile {
@@ -41,70 +41,71 @@ struct Fp8Tile {
   }
 };
 
-/// One warp, which takes half of every tile's rows: eight at a time, with four lanes a row.
-template <class Shape, class Block>
+/// One of `kWarps` warps that share the rows of the chunks from `kFirst` up to, not including,
+/// `kEnd`. It takes eight rows at a time, with four lanes a row.
+template <class Shape, class Block, int kFirst, int kEnd, int kWarps>
 class Widener {
  public:
-  ST_DEVICE explicit Widener(int index) : first_row_(index * kWarpThreads) {}
-
-  ST_DEVICE void run() const {
-    for (u32 step = 0;; ++step) {
-      const u32 flags = Block::await_step(step);
-      Block::queue().release(step);
-      if (flags & Step::kKeys) {
-        with_format<Shape>(flags, [&]<KeyFormat kFormat>() { receive<kFormat>(step); });
-      } else {
-        receive<KeyFormat::kPlain>(step);
-        if (!(flags & Step::kStart)) return;
-      }
+  /// Waits for a step's chunks to land, and fills their rings.
+  ST_DEVICE static void receive(u32 step, u32 flags) {
+    if (flags & Step::kKeys) {
+      with_format<Shape>(flags, [&]<KeyFormat kFormat>() { receive<kFormat>(step); });
+    } else {
+      receive<KeyFormat::kPlain>(step);
     }
   }
 
  private:
   static constexpr Half kType = Shape::kType;
   static constexpr int kRoundBytes = 8 * kSlabRowBytes;
-  static constexpr int kRounds = kWarpThreads / 8;
+  static constexpr int kRows = kTileKeys / kWarps;
+  static constexpr int kRounds = kRows / 8;
+
+  ST_DEVICE static u32 first_row(u32 thread) { return thread / kWarpThreads % kWarps * kRows; }
 
   ST_DEVICE static Words4& piece_at(u32 offset) {
     return *reinterpret_cast<Words4*>(ptx::shared_memory() + offset);
   }
 
   template <KeyFormat kFormat>
-  ST_DEVICE void receive(u32 step) const {
+  ST_DEVICE static void receive(u32 step) {
     if constexpr (kFormat == KeyFormat::kPlain) {
-      for_chunks([&]<int kChunk>() {
+      for_chunks<kFirst, kEnd>([&]<int kChunk>() {
         Block::template landing<kChunk>().wait(step);
         Block::template ring<kChunk>().publish(step);
       });
     } else {
       using Tile = Fp8Tile<kFormat>;
-      Block::template landing<0>().wait(step);
-      const Words4 scales =
-          piece_at(Block::template buffer<0>(step) + Tile::scales_at(first_row_ + lane_index()));
+      const u32 thread = thread_in_group();
+      Block::template landing<kFirst>().wait(step);
+      const Words4 scales = piece_at(Block::template buffer<kFirst>(step) +
+                                     Tile::scales_at(first_row(thread) + thread % kRows));
       bool simple = true;
       ST_UNROLL
       for (int group = 0; group < Tile::kLayout.groups(); ++group)
         simple &= SimpleScale::fits(Tile::scale(scales, group));
       if (ptx::ballot(!simple) == 0) {
-        for_chunks([&]<int kChunk>() { widen<Tile, kChunk, SimpleScale>(step, scales); });
+        for_chunks<kFirst, kEnd>(
+            [&]<int kChunk>() { widen<Tile, kChunk, SimpleScale>(step, thread, scales); });
       } else {
-        for_chunks([&]<int kChunk>() { widen<Tile, kChunk, AnyScale>(step, scales); });
+        for_chunks<kFirst, kEnd>(
+            [&]<int kChunk>() { widen<Tile, kChunk, AnyScale>(step, thread, scales); });
       }
     }
   }
 
   /// Lane `l` holds the scales of the warp's row `l`.
   template <class Tile, int kChunk, class Scale>
-  ST_DEVICE void widen(u32 step, const Words4& row_scales) const {
+  ST_DEVICE static void widen(u32 step, u32 thread, const Words4& row_scales) {
     constexpr int kSlabs = Tile::slabs_in(kChunk);
-    const u32 rows = Block::template buffer<kChunk>(step) + first_row_ * kSlabRowBytes;
-    const u32 first_numbers = rows + Tile::numbers_at(lane_index() / 4, lane_index() % 4);
-    const u32 first_piece = rows + piece_offset(lane_index() / 4, lane_index() % 4 * 2);
+    const u32 rows = Block::template buffer<kChunk>(step) + first_row(thread) * kSlabRowBytes;
+    const u32 first_numbers = rows + Tile::numbers_at(thread / 4 % 8, thread % 4);
+    const u32 first_piece = rows + piece_offset(thread / 4 % 8, thread % 4 * 2);
     u32 factors[kSlabs];
     ST_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab)
       factors[slab] = Scale::prepare(Tile::scale(row_scales, Tile::group_of(kChunk, slab)));
-    if constexpr (kChunk > 0) Block::template landing<kChunk>().wait(step);
+    if constexpr (kChunk > kFirst) Block::template landing<kChunk>().wait(step);
     Words4 numbers[kSlabs];
     ST_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab)
@@ -118,7 +119,7 @@ class Widener {
         const bool repeats =
             slab > 0 && Tile::group_of(kChunk, slab) == Tile::group_of(kChunk, slab - 1);
         factor[slab] =
-            repeats ? factor[slab - 1] : ptx::shuffle(factors[slab], 8 * round + lane_index() / 4);
+            repeats ? factor[slab - 1] : ptx::shuffle(factors[slab], 8 * round + thread / 4 % 8);
       }
       ptx::sync_warp();  // a row's other lanes have read what this one overwrites
       ST_UNROLL
@@ -146,8 +147,20 @@ class Widener {
       piece_at(rows + byte) = from_bfloat16<kType>(piece_at(rows + byte));
     }
   }
-
-  int first_row_;
 };
+
+/// The loop of the two warps that do nothing but widen.
+template <class Shape, class Block>
+ST_DEVICE void widen_steps() {
+  for (u32 step = 0;; ++step) {
+    const u32 flags = Block::await_step(step);
+    Block::queue().release(step);
+    Widener<Shape, Block, 0, kSummersChunk, kWideners>::receive(step, flags);
+    if (!(flags & (Step::kKeys | Step::kStart))) return;
+  }
+}
+
+template <class Shape, class Block>
+using SummerWidener = Widener<Shape, Block, kSummersChunk, kChunks, kGroupWarps>;
 
 }  // namespace sparsetile::mla

@@ -22,7 +22,7 @@ class Gatherer {
         const Keys& keys = params.keys[flags & Step::kExtra ? 1 : 0];
         with_format<Shape>(flags, [&]<KeyFormat kFormat>() { fetch_keys<kFormat>(keys, step); });
       } else {
-        for_own_chunks([&]<int kChunk>() { fetch_queries<kChunk>(params, step, flags); });
+        for_chunks<kFirst, kEnd>([&]<int kChunk>() { fetch_queries<kChunk>(params, step, flags); });
       }
       Block::queue().release(step);
       if (!(flags & (Step::kKeys | Step::kStart))) break;
@@ -33,13 +33,6 @@ class Gatherer {
 
  private:
   static constexpr bool kAligned = Shape::kAlignedKeys;
-
-  template <class Action>
-  ST_DEVICE static void for_own_chunks(Action action) {
-    for_chunks([&]<int kChunk>() {
-      if constexpr (kChunk >= kFirst && kChunk < kEnd) action.template operator()<kChunk>();
-    });
-  }
 
   template <int kChunk>
   ST_DEVICE static auto pipeline() {
@@ -59,17 +52,19 @@ class Gatherer {
   ST_DEVICE static void fetch_keys(const Keys& keys, u32 step) {
     const Step& entry = Block::entry(step);
     if constexpr (kFormat == KeyFormat::kPlain) {
-      for_own_chunks([&]<int kChunk>() {
+      for_chunks<kFirst, kEnd>([&]<int kChunk>() {
         fetch_plain_chunk<Shape, kChunk>(Block::template buffer<kChunk>(step), keys, entry,
                                          [&] { pipeline<kChunk>().acquire(step); });
         arrive_with_keys(pipeline<kChunk>().full_barrier(step));
       });
     } else {
       const Fp8Fetch<kAligned, Fp8Tile<kFormat>> fetch(keys, entry);
-      for_own_chunks([&]<int kChunk>() {
+      for_chunks<kFirst, kEnd>([&]<int kChunk>() {
         pipeline<kChunk>().acquire(step);
         fetch.template chunk<kChunk>(Block::template buffer<kChunk>(step));
-        if constexpr (kChunk == 0) fetch.scales(Block::template buffer<0>(step), keys, entry);
+        if constexpr (kChunk == 0 || kChunk == kSummersChunk) {
+          fetch.scales(Block::template buffer<kChunk>(step), keys, entry);
+        }
         arrive_with_keys(pipeline<kChunk>().full_barrier(step));
       });
     }
@@ -103,7 +98,7 @@ ST_DEVICE void produce(const AttentionParams& params) {
     if (warp == 1) {
       Gatherer<Shape, Block, 0, kChunks>::run(params);
     } else {
-      Widener<Shape, Block>(warp - 2).run();
+      widen_steps<Shape, Block>();
     }
   } else if (warp == 1) {
     Gatherer<Shape, Block, 0, 1>::run(params);

@@ -145,7 +145,7 @@ class Fp8Fetch {
     }
   }
 
-  /// A row to a lane. `buffer` is the first chunk's.
+  /// A row to a lane.
   ST_DEVICE static void scales(u32 buffer, const Keys& keys, const Step& step) {
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {

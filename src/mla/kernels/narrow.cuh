@@ -168,7 +168,8 @@ class NarrowSummer {
  public:
   ST_DEVICE explicit NarrowSummer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
+  ST_DEVICE void tile(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) SummerWidener<Shape, Block>::receive(step, flags);
     Block::queue().release(step);
     Block::handoff().wait(step);
     rescale();
@@ -188,6 +189,7 @@ class NarrowSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) SummerWidener<Shape, Block>::receive(step, 0);
     if (flags & Step::kSuspend) suspend(Block::entry(step).finished.partial);
     Block::handoff().wait(step);
     if (flags & Step::kFinish) {

@@ -228,7 +228,8 @@ class WideSummer {
  public:
   ST_DEVICE explicit WideSummer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
+  ST_DEVICE void tile(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) widen_ahead(step, flags);
     Block::queue().release(step);
     Block::handoff().wait(step);
     rescale();
@@ -245,6 +246,7 @@ class WideSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if (Shape::kWidens && received_ == step) SummerWidener<Shape, Block>::receive(received_++, 0);
     if (flags & Step::kSuspend) {
       suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0);
       suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[1], kChunkColumns);
@@ -265,6 +267,15 @@ class WideSummer {
   using Block = WideBlock;
   using Major = ptx::Major;
   static constexpr Half kType = Shape::kType;
+
+  /// A tile's weights come only once the next tile is being scored, so that one is widened first.
+  ST_DEVICE void widen_ahead(u32 step, u32 flags) {
+    ST_NO_UNROLL
+    for (; received_ != step + 2; ++received_) {
+      if (received_ != step) flags = Block::await_step(received_);
+      SummerWidener<Shape, Block>::receive(received_, flags);
+    }
+  }
 
   ST_DEVICE void rescale() {
     const float* all = Block::control().factors;
@@ -294,6 +305,7 @@ class WideSummer {
 
   const AttentionParams& params_;
   float out_[2][kChunkColumns / 2] = {};
+  u32 received_ = 0;
 };
 
 template <class Shape>

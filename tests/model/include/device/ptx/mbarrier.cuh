@@ -12,4 +12,9 @@ using model::mbarrier_wait;
 /// The model's memory is sequentially consistent.
 ST_DEVICE void fence_async_proxy() {}
 
+ST_DEVICE void mbarrier_arrive_as_warp(u32 barrier) {
+  sync_warp();
+  if (thread_index() % 32 == 0) mbarrier_arrive(barrier);
+}
+
 }  // namespace sparsetile::ptx
