@@ -9,7 +9,8 @@
 namespace sparsetile::device {
 
 ST_DEVICE float ue8m0_to_float(u8 bits) {
-  return ptx::bits_to_float(bits == 0 ? 1U << 22 : u32{bits} << 23);
+  // The first code is a subnormal and the last a NaN, and both have this bit.
+  return ptx::bits_to_float(u32{bits} << 23 | (bits == 0 || bits == 255 ? 1U << 22 : 0));
 }
 
 // A kind of scale has `prepare`, which makes a factor of it, and `times`, which multiplies bytes

@@ -3,6 +3,7 @@
 // Writing and reading pages. A token belongs to 16 or 32 lanes of a warp, each with chunks of
 // eight numbers, so the numbers that share a scale lie in 8 or 16 neighbouring lanes.
 
+#include "device/dequantise.cuh"
 #include "device/ptx/fp8.cuh"
 #include "device/view.cuh"
 #include "layout/kernels/rows.cuh"
@@ -171,9 +172,7 @@ ST_DEVICE void write_fp8(const TransferParams& params, const Token& token) {
 ST_DEVICE float load_scale(const TransferParams& params, const Token& token, int column) {
   const u8* scale = token.scales + column / params.format.group * params.format.scale_bytes;
   if (params.format.scale_bytes != 1) return load_bytes<float>(scale, params.aligned);
-  // The first code is a subnormal and the last a NaN, and both have this bit.
-  const u32 code = *scale;
-  return ptx::bits_to_float(code << 23 | (code == 0 || code == 255 ? 1U << 22 : 0));
+  return device::ue8m0_to_float(*scale);
 }
 
 ST_DEVICE Words4 read_chunk(const TransferParams& params, const Token& token, int column) {
