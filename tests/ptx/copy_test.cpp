@@ -21,6 +21,12 @@ TEST_F(PtxCopies, MbarrierPhasesHandOverCopiesAndZeros) {
   }
 }
 
+TEST_F(PtxCopies, AThreadWaitsForItsOwnCopies) {
+  constexpr int kBlocks = 16;  // so that the model draws several schedules
+  const Words in = random_words(128);
+  EXPECT_EQ(run(kernel("own_copies"), {kBlocks, 512}, in, 128), in);
+}
+
 struct BoxCase {
   const char* name;
   Dims box;

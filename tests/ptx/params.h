@@ -18,6 +18,8 @@ inline constexpr int kSlabBytes = 64 * 128;
 /// A's slab, and up to four of B.
 inline constexpr int kProductBytes = 5 * kSlabBytes;
 
+constexpr u32 scramble(u32 word) { return (word ^ word >> 15) * 747796405U + 1; }
+
 /// Where a wgmma takes an operand from, and which of its dimensions is contiguous there.
 enum Source : u8 { kKMajor, kMNMajor, kRegisters };
 

@@ -6,9 +6,11 @@
 #include "device/ptx/copy.cuh"
 #include "device/ptx/copy_word.cuh"
 #include "device/ptx/fp8.cuh"
+#include "device/ptx/grid.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mbarrier.cuh"
+#include "device/ptx/pairs.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_fp8.cuh"
 #include "params.h"
@@ -72,6 +74,48 @@ ST_DEVICE void atomics(const Params& params) {
   ptx::atomic_add(params.out + 2 + ticket, 1);
   ptx::sync_block();
   if (thread == 0) ptx::atomic_or(params.out + 1, shared_words()[0]);
+}
+
+/// One warp a block, each thread with a word in. Out: a counter, the words, and their sum as the
+/// block that ends last sees it.
+ST_DEVICE void last_block(const Params& params) {
+  const int threads = ptx::block_count() * 32;
+  const int thread = ptx::block_index() * 32 + ptx::thread_index();
+  params.out[1 + thread] = params.in[thread];
+  ptx::fence_device();
+  if (ptx::atomic_add(params.out, 1) + 1 != static_cast<u32>(threads)) return;
+  ptx::fence_device();
+  u32 sum = 0;
+  for (int i = 0; i < threads; ++i) sum += params.out[1 + i];
+  params.out[1 + threads] = sum;
+}
+
+/// One warp a block, each thread with a word in and out. It reverses the words, and takes each
+/// through arg[0] steps of a generator, which leaves the next kernel time to begin.
+ST_DEVICE void relay(const Params& params) {
+  ptx::admit_next_kernel();
+  ptx::wait_for_previous_kernel();
+  const int thread = ptx::block_index() * 32 + ptx::thread_index();
+  u32 word = params.in[ptx::block_count() * 32 - 1 - thread];
+  for (int step = 0; step < params.arg[0]; ++step) word = scramble(word);
+  params.out[thread] = word;
+}
+
+/// 256 threads a block, each with two words in and six out.
+ST_DEVICE void words(const Params& params) {
+  const int thread = ptx::block_index() * 256 + ptx::thread_index();
+  const u32 a = params.in[2 * thread];
+  const u32 b = params.in[2 * thread + 1];
+  const auto* base = reinterpret_cast<const u8*>(params.in);
+  const u64 distance =
+      reinterpret_cast<u64>(ptx::advance(base, a, b)) - reinterpret_cast<u64>(base);
+  u32* out = params.out + thread * 6;
+  out[0] = ptx::extend_bytes<0>(a);
+  out[1] = ptx::extend_bytes<2>(a);
+  out[2] = ptx::multiply_bfloat16_pairs(a, b);
+  out[3] = static_cast<u32>(distance);
+  out[4] = static_cast<u32>(distance >> 32);
+  out[5] = bits_of(ptx::abs(ptx::bits_to_float(a)));
 }
 
 /// 32 threads, each with three floats in and eleven words out.
@@ -156,6 +200,14 @@ ST_DEVICE void handover(const Params& params) {
     }
   }
   ptx::sync_block();
+}
+
+/// One warp, and 128 words in and out. A lane reads what it has copied itself, with no barrier.
+ST_DEVICE void own_copies(const Params& params) {
+  const int first = ptx::thread_index() * 4;
+  ptx::copy_async(shared_at(first * 4), params.in + first, true);
+  ptx::wait_for_copies();
+  for (int i = first; i < first + 4; ++i) params.out[i] = shared_words()[i];
 }
 
 /// One warp, with a slab in and out. The box at arg[0..4] has arg[6] bytes, and lies at offset

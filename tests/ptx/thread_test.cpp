@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "probe.h"
 
@@ -45,6 +47,37 @@ TEST_F(PtxThreads, AtomicsLoseNoUpdate) {
   expected[0] = in.size();
   expected[1] = 0x80000031;
   EXPECT_EQ(run(kernel("atomics"), {3, 4}, in, std::ssize(expected)), expected);
+}
+
+TEST_F(PtxThreads, TheLastBlockSeesWhatOthersFenced) {
+  constexpr int kBlocks = 40;
+  const Words in = random_words(kBlocks * 32);
+  Words expected{kBlocks * 32};
+  expected.insert(expected.end(), in.begin(), in.end());
+  expected.push_back(std::accumulate(in.begin(), in.end(), 0U));
+  EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected)), expected);
+}
+
+TEST_F(PtxThreads, KernelsThatStartEarlyWaitForTheOneBefore) {
+  constexpr int kBlocks = 3;
+  constexpr int kLaunches = 5;
+  constexpr int kSteps = 20'000;
+  Words expected = random_words(kBlocks * 32);
+  const gpu::DeviceScope scope(0);
+  const gpu::Kernel& relay = gpu::load_kernel(kernel("relay"), 0);
+  const gpu::Buffer buffers[] = {upload(expected), upload(Words(expected.size()))};
+  Params params = with_args({kSteps});
+  for (int i = 0; i < kLaunches; ++i) {
+    params.in = static_cast<const u32*>(buffers[i % 2].data());
+    params.out = static_cast<u32*>(buffers[1 - i % 2].data());
+    gpu::launch(relay, {.blocks = kBlocks, .starts_early = i > 0}, &params, nullptr);
+  }
+  gpu::synchronize(0);
+  for (int i = 0; i < kLaunches; ++i) std::ranges::reverse(expected);
+  for (u32& word : expected) {
+    for (int step = 0; step < kLaunches * kSteps; ++step) word = scramble(word);
+  }
+  EXPECT_EQ(download(buffers[kLaunches % 2]), expected);
 }
 
 /// A binary floating format, from its definition.
@@ -122,6 +155,44 @@ TEST_F(PtxMath, MatchesTheDefinitions) {
       EXPECT_TRUE(close(format.value(words[index] & 0xFFFF), format.round(a))) << index;
       EXPECT_TRUE(close(format.value(words[index] >> 16), format.round(b))) << index;
       EXPECT_TRUE(close(number(index + 2), format.value(in[3 * i] & 0xFFFF))) << index;
+    }
+  }
+}
+
+Words run_words(const Words& in) {
+  return run(kernel("words"), {std::ssize(in) / 512}, in, static_cast<int>(in.size()) * 3);
+}
+
+TEST_F(PtxMath, BytesSignsAndAddresses) {
+  Words in = random_words(512);
+  in[0] = in[1] = ~0U;
+  const Words out = run_words(in);
+  for (int i = 0; i < 256; ++i) {
+    const u32 a = in[2 * i];
+    SCOPED_TRACE(a);
+    for (int byte = 0; byte < 4; ++byte) {
+      const u32 value = a >> (8 * byte) & 0xFF;
+      EXPECT_EQ(half_at(out, 12 * i + byte), value < 128 ? value : 0xFF00 + value);
+    }
+    EXPECT_EQ(u64{out[6 * i + 4]} << 32 | out[6 * i + 3], u64{a} * in[2 * i + 1]);
+    EXPECT_TRUE(close(std::bit_cast<float>(out[6 * i + 5]), std::abs(std::bit_cast<float>(a))));
+  }
+}
+
+TEST_F(PtxMath, ProductsOfBFloat16PairsKeepSubnormals) {
+  Words in = random_words(2048);
+  // Every subnormal, times a large number as when FP8 is widened, and times about a half.
+  for (u32 fraction = 0; fraction < 128; ++fraction) {
+    const u32 subnormals = fraction | (0x8000 | fraction) << 16;
+    in.insert(in.end(), {subnormals, 0x7B80'7F7F, subnormals, 0x3F00'3F2B});
+  }
+  const Words out = run_words(in);
+  for (int i = 0; i < std::ssize(in) / 2; ++i) {
+    for (const int half : {0, 1}) {
+      const double a = kBFloat16.value(half_at(in, 4 * i + half));
+      const double b = kBFloat16.value(half_at(in, 4 * i + 2 + half));
+      EXPECT_TRUE(close(kBFloat16.value(half_at(out, 12 * i + 4 + half)), kBFloat16.round(a * b)))
+          << a << " * " << b;
     }
   }
 }
