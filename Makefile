@@ -28,6 +28,9 @@ MAKEFLAGS += --no-print-directory
 demo: cli
 	@if $(CLI) info | grep -q 'cuda:0'; then $(WITH_NVRTC) $(CLI) demo; else $(CLI) demo; fi
 
+# Tests run side by side, so a thread that spins while it waits would starve the others.
+test test-gpu: export OMP_WAIT_POLICY = passive
+
 test: test-build
 	$(WITH_NVRTC) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	$(PYTEST)

@@ -46,17 +46,4 @@ int BackendTest::seeds(int few, int many) {
   return on_gpu() && processors() <= kModelProcessors ? few : many;
 }
 
-ScopedVariable::ScopedVariable(const char* name, const char* value) : name_(name) {
-  if (const char* before = std::getenv(name)) before_ = before;
-  setenv(name, value, 1);
-}
-
-ScopedVariable::~ScopedVariable() {
-  if (before_) {
-    setenv(name_, before_->c_str(), 1);
-  } else {
-    unsetenv(name_);
-  }
-}
-
 }  // namespace sparsetile::test

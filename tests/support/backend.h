@@ -3,12 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
-#include <optional>
 #include <ostream>
 #include <string>
 #include <string_view>
 
 #include "sparsetile/tensor.h"
+#include "support/scoped_variable.h"
 
 namespace sparsetile::test {
 
@@ -30,19 +30,6 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
   /// How many seeds a property test takes. The host model is slow, and gets `few`.
   static int seeds(int few, int many);
-};
-
-/// Sets an environment variable while it lives.
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const char* value);
-  ~ScopedVariable();
-  ScopedVariable(const ScopedVariable&) = delete;
-  ScopedVariable& operator=(const ScopedVariable&) = delete;
-
- private:
-  const char* name_;
-  std::optional<std::string> before_;
 };
 
 /// Whether `call` throws an `ErrorType` whose message starts with the operation and holds `text`.
