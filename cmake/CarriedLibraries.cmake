@@ -1,5 +1,5 @@
-# Distributions ship fmt and Highway as shared libraries only. Our binaries carry copies, found by
-# a relative run path, so a build folder, an install and a wheel all work on another machine.
+# Distributions ship fmt as a shared library only. Our binaries carry a copy, found by a relative
+# run path, so a build folder, an install and a wheel all work on another machine.
 
 set(SPARSETILE_CARRIED_DIR ${PROJECT_BINARY_DIR}/lib)
 file(MAKE_DIRECTORY ${SPARSETILE_CARRIED_DIR})

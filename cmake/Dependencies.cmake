@@ -39,14 +39,15 @@ endfunction()
 
 function(_sparsetile_require_hwy)
   find_package(hwy 1.0.3 QUIET GLOBAL)
-  if(NOT hwy_FOUND)
-    set(HWY_ENABLE_CONTRIB OFF CACHE BOOL "")
-    set(HWY_ENABLE_EXAMPLES OFF CACHE BOOL "")
-    set(HWY_ENABLE_TESTS OFF CACHE BOOL "")
-    _sparsetile_fetch(hwy google/highway 1.0.7)
-    if(NOT TARGET hwy::hwy)
-      add_library(hwy::hwy ALIAS hwy)
-    endif()
+  add_library(hwy::header_only INTERFACE IMPORTED GLOBAL)
+  if(hwy_FOUND)
+    foreach(property INTERFACE_INCLUDE_DIRECTORIES INTERFACE_COMPILE_DEFINITIONS)
+      set_property(TARGET hwy::header_only
+        PROPERTY ${property} $<TARGET_PROPERTY:hwy::hwy,${property}>)
+    endforeach()
+  else()
+    _sparsetile_fetch(hwy google/highway 1.0.7 HEADERS_ONLY)
+    target_include_directories(hwy::header_only INTERFACE ${fetched_source})
   endif()
 endfunction()
 
@@ -85,7 +86,7 @@ endfunction()
 #
 #   fmt      fmt::fmt               nlohmann_json  nlohmann_json::nlohmann_json
 #   xxHash   xxHash::header_only    CLI11          CLI11::CLI11
-#   hwy      hwy::hwy               GTest          GTest::gtest_main, GTest::gmock
+#   hwy      hwy::header_only       GTest          GTest::gtest_main, GTest::gmock
 #   OpenMP   OpenMP::OpenMP_CXX     Boost          Boost::context
 function(sparsetile_require)
   foreach(name IN LISTS ARGN)

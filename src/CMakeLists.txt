@@ -1,5 +1,5 @@
 sparsetile_require(fmt xxHash hwy OpenMP nlohmann_json)
-sparsetile_carry(fmt::fmt hwy::hwy)
+sparsetile_carry(fmt::fmt)
 find_package(Threads REQUIRED GLOBAL)
 
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
@@ -19,7 +19,7 @@ add_custom_command(OUTPUT ${embedded}
 add_library(sparsetile_internal INTERFACE)
 target_include_directories(sparsetile_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${here})
 target_link_libraries(sparsetile_internal INTERFACE
-  fmt::fmt xxHash::header_only hwy::hwy OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json
+  fmt::fmt xxHash::header_only hwy::header_only OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json
   Threads::Threads ${CMAKE_DL_LIBS})
 
 # The bottom layer calls the driver and NVRTC. The host model links all the rest, and replaces it.
@@ -30,6 +30,9 @@ list(FILTER sources EXCLUDE REGEX ${cuda_pattern})
 
 add_library(sparsetile_host_objects OBJECT ${sources})
 target_link_libraries(sparsetile_host_objects PUBLIC sparsetile_internal)
+
+# Highway's assertions would need its library.
+set_property(SOURCE cpu/kernels.cpp PROPERTY COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
 
 # Lets the compiler vectorise the loops that run mask and score functions.
 set_property(SOURCE mask/catalogue.cpp mask/evaluator.cpp PROPERTY COMPILE_OPTIONS
