@@ -36,10 +36,16 @@ add_test(NAME model.faults COMMAND sparsetile_model_tests --gtest_filter=Model*)
 add_executable(sparsetile_model_op_tests main.cpp)
 target_link_libraries(sparsetile_model_op_tests PRIVATE sparsetile_model sparsetile_op_tests)
 foreach(shard 0 1)
-  add_test(NAME model.operations.${shard} COMMAND sparsetile_model_op_tests --gtest_filter=*/Gpu)
+  add_test(NAME model.operations.${shard}
+    COMMAND sparsetile_model_op_tests --gtest_filter=*/Gpu-MlaSchedules.*)
   set_property(TEST model.operations.${shard} PROPERTY ENVIRONMENT
     GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${shard} SPARSETILE_REQUIRE_GPU=1)
 endforeach()
+
+# Two multiprocessors keep the others quick, but are too few to split a list in every way.
+add_test(NAME model.schedules COMMAND sparsetile_model_op_tests --gtest_filter=MlaSchedules.*)
+set_property(TEST model.schedules PROPERTY ENVIRONMENT
+  SPARSETILE_MODEL_MULTIPROCESSORS=7 SPARSETILE_REQUIRE_GPU=1)
 
 # The model reports deadlocks, but a kernel can still loop for ever.
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "mla/paged_call.h"
+#include "mla/plan.h"
+
+namespace sparsetile::test {
+
+/// The GPU's plan for a case with contiguous queries and results. It needs no memory and no card.
+mla::Plan plan_of(const PagedCase& spec, std::int64_t multiprocessors);
+
+inline constexpr int kHopperSharedBytes = 232'448;
+
+}  // namespace sparsetile::test
