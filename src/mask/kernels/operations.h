@@ -342,7 +342,8 @@ struct Where {
 struct Place {
   template <class T>
   static T of(T index, T extent) {
-    return most(T{0}, least(index < 0 ? index + extent : index, extent - 1));
+    // In the other order, NVRTC 13.0 never finishes when it finds the index to be 0.
+    return least(most(T{0}, index < 0 ? index + extent : index), extent - 1);
   }
   static Integers over(Integers, Integers extent) { return {0, extent.high - 1}; }
 };
