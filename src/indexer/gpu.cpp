@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/arithmetic.h"
+#include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
@@ -8,6 +10,9 @@
 
 namespace sparsetile::indexer {
 namespace {
+
+/// The kernel multiplies a column by its stride in bytes with one 32-bit instruction.
+constexpr std::int64_t kMaxScoreStride = (1 << 29) - 1;
 
 /// The last four dimensions of `tensor`.
 Vectors vectors_of(const Tensor& tensor) {
@@ -96,11 +101,13 @@ class ScoreLauncher {
                 .rows = {},
                 .scores = {},
                 .meetings = nullptr,
-                .heads = static_cast<i32>(scoring.heads())} {}
+                .heads = static_cast<i32>(scoring.heads()),
+                .score_stride = 0} {}
 
   void launch(const Rows& rows, const Scores& scores, Meeting* meetings, void* stream) {
     params_.rows = rows;
     params_.scores = scores;
+    params_.score_stride = static_cast<i32>(scores.view.strides[2] * 4);
     params_.meetings = meetings;
     gpu::launch(kernel_, scoring_grid(variant_, rows.count, rows.columns, facts_), &params_,
                 stream);
@@ -125,7 +132,7 @@ class SelectLauncher {
   /// To be zeroed before each launch; null when blocks share no rows.
   Meeting* meetings() const { return shared<Meeting>(plan_.meetings_at); }
 
-  void launch(const Rows& rows, const Scores& scores, bool follows_scoring) const {
+  void launch(const Rows& rows, const Scores& scores) const {
     const SelectParams params{.rows = rows,
                               .scores = scores,
                               .picks = gpu::make_view<3>(picks_),
@@ -134,10 +141,10 @@ class SelectLauncher {
                               .count = static_cast<i32>(picks_.shape[2]),
                               .parts = plan_.parts,
                               .capacity = plan_.capacity,
+                              .bitmap_words = plan_.bitmap_words,
                               .samples = plan_.samples};
-    gpu::launch(kernel_,
-                {std::int64_t{rows.count} * plan_.parts, plan_.shared_bytes, follows_scoring},
-                &params, context_.stream);
+    gpu::launch(kernel_, {std::int64_t{rows.count} * plan_.parts, plan_.shared_bytes}, &params,
+                context_.stream);
   }
 
  private:
@@ -163,6 +170,11 @@ SelectionPlan plan_for(const Problem& problem) {
 std::size_t gpu_workspace_bytes(const ScoresProblem& problem) {
   gpu::device_facts(problem.scores.device.index);  // Refuses a card that is absent.
   variant_for("index_scores", problem.scoring);
+  const std::int64_t stride = gpu::make_view<3>(problem.scores).strides[2];
+  if (std::abs(stride) > kMaxScoreStride) {
+    fail<Unsupported>("index_scores", "scores has columns {} apart, expected at most {} on the GPU",
+                      stride, kMaxScoreStride);
+  }
   return 0;
 }
 
@@ -203,7 +215,7 @@ void run_on_gpu(const TopKProblem& problem, const Context& context) {
   if (selector.meetings() != nullptr) {
     gpu::zero_words(selector.meetings(), all.count * sizeof(Meeting) / 4, context.stream);
   }
-  selector.launch(all, {gpu::make_view<3>(scores), 0}, false);
+  selector.launch(all, {gpu::make_view<3>(scores), 0});
 }
 
 void run_on_gpu(const SelectProblem& problem, const Context& context) {
@@ -218,7 +230,7 @@ void run_on_gpu(const SelectProblem& problem, const Context& context) {
   for_each_run(all, plan.launch_rows, [&](const Rows& rows) {
     const Scores scores{scratch, -rows.first * plan.pitch};
     scorer.launch(rows, scores, selector.meetings(), context.stream);
-    selector.launch(rows, scores, true);
+    selector.launch(rows, scores);
   });
 }
 

@@ -15,16 +15,12 @@ namespace {
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
 constexpr std::size_t kWorkspaceAlignment = 256;
 
-/// Smaller boxes are slower than the loads that they would replace.
-constexpr int kMinBoxRows = 4;
-
-constexpr int kMinSamples = 2048;
 constexpr int kColumnsPerSample = 64;
 constexpr int kMaxCapacity = 24576;
+constexpr int kMaxBitmapWords = 4096;
 /// Sharing a row costs a few trips to memory, in which a block could read this many scores.
 constexpr int kMinColumnsSaved = 49152;
 constexpr int kMaxSharedRows = 64;
-constexpr int kMinPartColumns = 8192;
 /// The rest of the scratch is for the lists of shared rows.
 constexpr std::int64_t kMaxScoreBytes = kMaxScratchBytes - (std::size_t{16} << 20);
 constexpr std::int64_t kPitchMultiple = 32;
@@ -41,30 +37,35 @@ void check_count(std::string_view operation, std::string_view name, std::int64_t
   }
 }
 
-/// Room for the candidates of the longest window, unless their number is five standard deviations
-/// above its mean.
+/// Room for the candidates of the longest window, unless their number is far above its mean.
 int capacity_for(int k, int samples, int columns) {
-  if (columns <= 2 * kMinSamples) return std::max(columns, 1);
-  const double rank = sample_rank(std::min(k, columns), samples, columns);
-  const double most = (rank + 5 * std::sqrt(rank)) * columns / samples;
-  return std::clamp(static_cast<int>(std::min<double>(most, columns)), samples / 2, kMaxCapacity);
+  if (columns <= 2 * kSampleMultiple) return std::max(columns, 1);
+  const auto plus_margin = [](double mean) {
+    return mean + kSampleDeviations * (std::sqrt(mean) + 1);
+  };
+  const double step = static_cast<double>(columns) / samples;
+  const double most = std::min<double>(plus_margin(plus_margin(k / step)) * step, columns);
+  return std::clamp(static_cast<int>(most), samples / 2, kMaxCapacity);
 }
 
 SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std::int64_t k,
                              std::int64_t pitch, const gpu::DeviceFacts& facts) {
   SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows), .pitch = pitch};
-  plan.samples = std::clamp(round_up(static_cast<int>(columns) / kColumnsPerSample, kSampleRun),
-                            kMinSamples, 2 * kMaxCapacity);
-  plan.capacity = capacity_for(static_cast<int>(k), plan.samples, static_cast<int>(columns));
-  plan.shared_bytes = static_cast<int>(sizeof(SelectStorage) + plan.capacity * sizeof(Candidate));
+  const auto length = static_cast<int>(columns);
+  plan.samples = std::clamp(round_up(length / kColumnsPerSample, kSampleMultiple), kSampleMultiple,
+                            2 * kMaxCapacity);
+  plan.capacity = round_up(capacity_for(static_cast<int>(k), plan.samples, length), 4);
+  plan.bitmap_words = std::min(round_up(ceil_div(length, 32), 4), kMaxBitmapWords);
+  plan.shared_bytes = static_cast<int>(sizeof(SelectStorage) + plan.bitmap_words * sizeof(u32) +
+                                       plan.capacity * sizeof(Candidate));
   plan.workspace_bytes = launch_rows * pitch * sizeof(float);
 
   const std::int64_t parts = std::min(facts.multiprocessors / launch_rows,
-                                      columns / std::max(kMinPartColumns, plan.samples));
+                                      columns / std::max(kBlockColumns, plan.samples));
   if (parts < 2 || columns - columns / parts < kMinColumnsSaved || launch_rows > kMaxSharedRows) {
     return plan;
   }
-  plan.parts = static_cast<int>(parts);
+  plan.parts = static_cast<int>(std::min<std::int64_t>(parts, kMaxParts - 1));
   plan.meetings_at = round_up(plan.workspace_bytes, kWorkspaceAlignment);
   plan.lists_at = round_up(plan.meetings_at + launch_rows * sizeof(Meeting), kWorkspaceAlignment);
   plan.workspace_bytes = plan.lists_at + launch_rows * plan.capacity * sizeof(Candidate);
@@ -128,7 +129,12 @@ SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& fa
   const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
   const std::int64_t most_rows = std::min<std::int64_t>(
       kMaxLaunchRows, kMaxScoreBytes / (pitch * static_cast<std::int64_t>(sizeof(float))));
-  const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
+  // Whole waves of selecting blocks where several fit; else launches of equal size.
+  const std::int64_t wave = std::int64_t{kSelectResidentBlocks} * facts.multiprocessors;
+  const std::int64_t launch_rows =
+      scoring.rows() > most_rows && most_rows >= 3 * wave
+          ? most_rows / wave * wave
+          : ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
   return plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);
 }
 

@@ -43,6 +43,7 @@ struct SelectionPlan {
   int launch_rows = 0;
   int parts = 1;
   int capacity = 0;
+  int bitmap_words = 0;
   int samples = 0;
   int shared_bytes = 0;
   /// Between two rows of scratch scores, which come first in the workspace.

@@ -1,5 +1,6 @@
 // index_scores against float64, and select_tokens against the sorted scores.
 
+#include <cmath>
 #include <cstring>
 #include <memory>
 
@@ -73,6 +74,23 @@ TEST_P(Indexer, SpeculativeTokensOverAnyPageSize) {
                     .page_size = page_size,
                     .windows = WindowKind::kCausal});
     }
+  }
+}
+
+TEST_P(Indexer, WeightsOfAnyMagnitudeAndQueriesOfOneSign) {
+  for (const std::int64_t heads : {64, 128}) {
+    IndexCall call({.queries = 6, .heads = heads, .columns = 70});
+    constexpr float kFactors[] = {1e-25F, 1e25F, 0, 1, 3e-4F, 1};
+    for (std::int64_t i = 0; i < call.weights.size(); ++i) {
+      call.weights.set(i, std::abs(call.weights.get(i)) * kFactors[i / heads]);
+    }
+    call.weights.set(3 * heads, 1e6F);
+    for (std::int64_t i = 4 * heads * 128; i < call.q.size(); ++i) {
+      call.q.set(i, std::abs(call.q.get(i)) * (i % 5 == 0 ? 200 : 0.01F));
+    }
+    Array scores = call.new_scores();
+    run_index_scores(call.arguments(device()), scores);
+    EXPECT_TRUE(call.are_right(scores)) << heads << " heads";
   }
 }
 

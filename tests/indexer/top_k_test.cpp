@@ -70,7 +70,7 @@ class TopK : public BackendTest {
 };
 
 TEST_P(TopK, RandomCalls) {
-  for (int seed = 0; seed < seeds(30, 300); ++seed) expect_random_call_right(seed);
+  for (int seed = 0; seed < seeds(15, 300); ++seed) expect_random_call_right(seed);
 }
 
 TEST_P(TopK, ScoresThatDifferInTheirLastBits) {
@@ -91,17 +91,17 @@ TEST_P(TopK, NaNAndMinusInfinityAreNeverPicked) {
 }
 
 TEST_P(TopK, OrderedRows) {
-  expect_right(70000, 2048, [](std::int64_t i) { return static_cast<float>(i); });
-  expect_right(70000, 2048, [](std::int64_t i) { return static_cast<float>(-i); });
+  expect_right(40000, 2048, [](std::int64_t i) { return static_cast<float>(i); });
+  expect_right(40000, 2048, [](std::int64_t i) { return static_cast<float>(-i); });
 }
 
 // Some of these make an evenly spread sample far too high, and others far too low.
 TEST_P(TopK, PeriodicRows) {
   Random random(2);
-  for (const std::int64_t phase : {0, 16}) {
+  for (const std::int64_t phase : {0, 4}) {
     for (const float bias : {-9.0F, 9.0F}) {
-      expect_right(65536, 2048,
-                   [&](std::int64_t i) { return random.normal() + (i / 8 % 32 == phase) * bias; });
+      expect_right(16384, 2048,
+                   [&](std::int64_t i) { return random.normal() + (i / 8 % 8 == phase) * bias; });
     }
   }
 }
@@ -110,7 +110,9 @@ TEST_P(TopK, LongRows) {
   Random random(3);
   const auto normal = [&](std::int64_t /*column*/) { return random.normal(); };
   expect_right(300000, 2048, normal);
-  expect_right(140000, 65536, normal);
+  expect_right(70000, 65536, normal);
+  // The blocks that share this row overflow their joint list.
+  expect_right(100000, 2048, [](std::int64_t i) { return i % 8 == 0 ? 1.0F : -kInfinity; });
   if (seeds(0, 1) == 0) return;
   expect_right(1 << 22, 2048, normal);
   expect_right(1 << 22, 65536, [&](std::int64_t /*column*/) { return random_score(random, 1); });

@@ -104,26 +104,29 @@ TEST_F(PtxWgmma, RegistersByKMajor) { check(kRegisters, kKMajor, {64, 128}); }
 
 TEST_F(PtxWgmma, E4m3) {
   // Numbers from -4 to 4 keep every sum within the bits that the card holds.
-  const Words random = random_words(192 * 128);
+  const Words random = random_words(200 * 128);
   const auto value = [&](int row, int k) {
     return static_cast<int>(random[row * 128 + k] % 9) - 4;
   };
   Words in(kProductBytes / 4);
-  for (int row = 0; row < 192; ++row) {
+  for (int row = 0; row < 200; ++row) {
     for (int k = 0; k < 128; k += 2) {
       set_half(in, slab_index(row, k / 2),
                float_to_e4m3(value(row, k)) | float_to_e4m3(value(row, k + 1)) << 8);
     }
   }
-  std::vector<float> expected(64 * 128);
-  for (int m = 0; m < 64; ++m) {
-    for (int n = 0; n < 128; ++n) {
-      int sum = 0;
-      for (int k = 0; k < 128; ++k) sum += value(m, k) * value(64 + n, k);
-      expected[accumulator_index(m, n, 128)] = static_cast<float>(sum);
+  for (const int columns : {128, 136}) {
+    std::vector<float> expected(64 * columns);
+    for (int m = 0; m < 64; ++m) {
+      for (int n = 0; n < columns; ++n) {
+        int sum = 0;
+        for (int k = 0; k < 128; ++k) sum += value(m, k) * value(64 + n, k);
+        expected[accumulator_index(m, n, columns)] = static_cast<float>(sum);
+      }
     }
+    const gpu::KernelSpec spec = kernel("e4m3_product<" + std::to_string(columns) + ">");
+    EXPECT_EQ(as_floats(run(spec, {1, kProductBytes}, in, 64 * columns)), expected);
   }
-  EXPECT_EQ(as_floats(run(kernel("e4m3_product"), {1, kProductBytes}, in, 64 * 128)), expected);
 }
 
 TEST_F(PtxWgmma, GroupsFinishInOrder) {

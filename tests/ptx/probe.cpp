@@ -34,7 +34,8 @@ std::vector<gpu::KernelSpec> kernels() {
           spec("tensor_copy", 32),
           spec("product<device::Half::kBFloat16>", 128),
           spec("product<device::Half::kFloat16>", 128),
-          spec("e4m3_product", 128),
+          spec("e4m3_product<128>", 128),
+          spec("e4m3_product<136>", 128),
           spec("two_products", 128)};
 }
 

@@ -317,10 +317,11 @@ ST_DEVICE void two_products(const Params& params) {
   write_accumulators(params.out + 128 * 32, newer);
 }
 
-/// One warpgroup, and slabs of 128 e4m3 numbers a row in: one of A, then two of B.
+/// One warpgroup, and slabs of 128 e4m3 numbers a row in: one of A, then those of B.
+template <int kColumns>
 ST_DEVICE void e4m3_product(const Params& params) {
   copy_words(shared_words(), params.in, kProductBytes / 4, 128);
-  float d[64];
+  float d[kColumns / 2];
   ptx::wgmma_fence();
   ST_UNROLL
   for (int step = 0; step < 4; ++step) {

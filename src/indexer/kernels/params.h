@@ -27,9 +27,11 @@ struct Scores {
   i64 origin;
 };
 
-/// How the blocks that share a row meet. Both counts start at zero.
+/// How the blocks that share a row meet. It starts as zeros.
 struct Meeting {
   u32 candidates;
+  u32 spread;
+  /// Their number, plus kMaxParts times their candidates.
   u32 arrivals;
 };
 
@@ -39,7 +41,11 @@ struct Meeting {
 inline constexpr int kBlockKeys = device::kSlabRows;
 /// The columns of one wgmma: the heads of one warpgroup's queries.
 inline constexpr int kGroupHeads = 128;
+/// More columns, for the part of the scores that is linear in the keys.
+inline constexpr int kLinearColumns = 8;
 inline constexpr int kKeyStages = 4;
+/// Smaller tensor copies are slower than the loads that they would replace.
+inline constexpr int kMinBoxRows = 4;
 inline constexpr int kMaxKeySlabs = 4;
 inline constexpr int kMaxLaunchRows = 2048;
 
@@ -84,6 +90,8 @@ struct ScoreParams {
   /// One a row, to be zeroed for the selection that follows; or null.
   Meeting* meetings;
   i32 heads;
+  /// Between two columns of the scores, in bytes.
+  i32 score_stride;
 };
 
 /// What every block works out of the launch's rows before it starts.
@@ -95,16 +103,26 @@ struct RowTable {
   u32 cost_before[kMaxLaunchRows + 1];
 };
 
+/// A key's score is `sum * scale + bias`. An absent key is zeros, with a bias of -inf.
+struct alignas(8) KeyScale {
+  float scale;
+  float bias;
+};
+
 /// For keys of kSlabs times 128 bytes.
 template <int kSlabs>
 struct ScoreStorage {
   static constexpr int kGroups = scoring_groups(kSlabs);
   static constexpr int kStageBlocks = kSlabs == 1 ? 4 : 1;
+  static constexpr int kQuerySlabBytes =
+      (kGroupHeads + (kSlabs == 1 ? kLinearColumns : 0)) * device::kSlabRowBytes;
 
   u8 keys[kKeyStages][kStageBlocks][kSlabs][device::kSlabBytes];
-  u8 q[kGroups][kSlabs][kGroupHeads * device::kSlabRowBytes];
+  u8 q[kGroups][kSlabs][kQuerySlabBytes];
   alignas(16) float weights[kGroups][kGroupHeads];
-  float scales[kKeyStages][kStageBlocks * kBlockKeys];
+  /// For each of up to two queries, and each warp.
+  float largest[kGroups][2][4];
+  KeyScale scales[kKeyStages][kStageBlocks * kBlockKeys];
   device::PipelineBarriers<kKeyStages> barriers;
   u32 sums[scoring_threads(kSlabs) / 32];
   RowTable table;
@@ -123,14 +141,23 @@ struct FillParams {
 // Selection.
 
 inline constexpr int kSelectThreads = 512;
+inline constexpr int kSelectResidentBlocks = 2;
 inline constexpr int kPositionBits = 22;
-inline constexpr int kDigitBits = 11;
-/// Neighbouring scores that are sampled together, as they share a sector of memory.
-inline constexpr int kSampleRun = 8;
-inline constexpr int kBitmapWords = 4096;
+inline constexpr int kDigitBits = 10;
+inline constexpr int kBins = 1 << kDigitBits;
+/// The scores that a warp compares at a time, and a block.
+inline constexpr int kWarpColumns = 1024;
+inline constexpr int kBlockColumns = kSelectThreads / 32 * kWarpColumns;
+/// Neighbouring scores are sampled together, as they share a sector of memory.
+inline constexpr int kSampleRunBits = 3;
+inline constexpr int kSampleRun = 1 << kSampleRunBits;
+inline constexpr int kSampleMultiple = 2048;
+inline constexpr float kSampleDeviations = 5;
+/// A row is shared by fewer blocks than this.
+inline constexpr u32 kMaxParts = 256;
 
 struct alignas(8) Candidate {
-  float score;
+  u32 key;
   i32 position;
 };
 
@@ -144,32 +171,31 @@ struct SelectParams {
   i32 count;  // k
   /// The blocks that share a row.
   i32 parts;
+  /// Both are multiples of 4.
   i32 capacity;
-  /// At most twice the capacity, since the sample lies where the candidates will.
+  i32 bitmap_words;
+  /// A multiple of kSampleMultiple, and at most twice the capacity, since the sample lies where the
+  /// candidates will.
   i32 samples;
 };
 
-/// The candidates follow it.
-struct alignas(16) SelectStorage {
-  /// A digit's histogram, and later a bitmap of the picks.
-  u32 words[kBitmapWords];
-  u32 sums[kSelectThreads / 32];
-  u32 candidates;
-  // The bucket that holds the wanted rank.
-  u32 digit;
+/// The bin that holds a wanted rank, and how many values lie above it and in it.
+struct Bucket {
+  u32 index;
   u32 above;
   u32 within;
 };
 
-/// The sample's score of this rank has at least `k` of the `length` scores at or above it, unless
-/// the sample is five standard deviations off.
-constexpr i32 sample_rank(i32 k, i32 samples, i32 length) {
-  const auto mean = static_cast<i32>(static_cast<float>(k) * samples / length) + 1;
-  i32 deviation = 0;
-  for (i32 bit = 256; bit > 0; bit /= 2) {
-    if ((deviation + bit) * (deviation + bit) <= mean) deviation += bit;
-  }
-  return mean + 5 * deviation + 5;
-}
+/// The bitmap of picks follows it, then the candidates' keys, then their positions.
+struct alignas(16) SelectStorage {
+  u32 bins[kBins + 1];
+  u32 sums[kSelectThreads / 32];
+  Bucket bucket;
+  u32 candidates;
+  /// Every bit that is set in some candidate's key less the floor.
+  u32 spread;
+  /// Where this block's list starts in that of a shared row.
+  u32 joint_begin;
+};
 
 }  // namespace sparsetile::indexer

@@ -21,6 +21,12 @@ ST_DEVICE float score_of(u32 key) {
   return ptx::bits_to_float(key >= 0x80000000 ? key ^ 0x80000000 : ~key);
 }
 
+/// The values from `low` to below `low + 2 ** bits`.
+struct Span {
+  u32 low;
+  int bits;
+};
+
 /// The wanted values are all those from `bound` up, unless `ties` is above 0: then only that many
 /// of the values that equal `bound` are.
 struct Cut {
@@ -28,48 +34,58 @@ struct Cut {
   u32 ties;
 };
 
-/// Cuts off the `wanted` largest of at least as many kBits-bit values. `for_each(use)` has the
-/// block's threads call `use(value)` once for each. The histogram is clear before and after.
-template <int kBits, class ForEach>
-ST_DEVICE Cut find_cut(SelectStorage& storage, u32 wanted, const ForEach& for_each) {
-  constexpr int kThreadBins = (1 << kDigitBits) / kSelectThreads;
-  struct alignas(4 * kThreadBins < 16 ? 4 * kThreadBins : 16) Bins {
-    u32 count[kThreadBins];
-  };
-  // Thread 0 has the highest bins, so that the sum before a thread counts larger values.
-  const int run = kSelectThreads - 1 - ptx::thread_index();
-  Bins& my_bins = reinterpret_cast<Bins*>(storage.words)[run];
-  u32 bound = 0;
-  ST_NO_UNROLL
-  for (int bits_left = kBits; bits_left > 0; bits_left -= kDigitBits) {
-    const int shift = most(bits_left - kDigitBits, 0);
-    const u32 digits = 1U << (bits_left - shift);
-    for_each([&](u32 value) {
-      const u32 digit = (value ^ bound) >> shift;
-      if (digit < digits) ptx::atomic_add(storage.words + digit, 1);
-    });
-    ptx::sync_block();
-    const Bins bins = my_bins;
-    my_bins = {};
-    u32 mine = 0;
-    ST_UNROLL
-    for (int i = 0; i < kThreadBins; ++i) mine += bins.count[i];
-    u32 above = device::block_sum(mine, storage.sums).before;
-    if (above < wanted && wanted <= above + mine) {
-      ST_UNROLL
-      for (int i = kThreadBins - 1; i >= 0; above += bins.count[i--]) {
-        if (above >= wanted) break;
-        storage.digit = run * kThreadBins + i;
-        storage.above = above;
-        storage.within = bins.count[i];
-      }
-    }
-    ptx::sync_block();
-    bound |= storage.digit << shift;
-    wanted -= storage.above;
-    if (wanted == storage.within) return {bound, 0};
+/// Of the 32 lanes' counts, taken from lane 0 on, the one that reaches `wanted`.
+ST_DEVICE Bucket reaching_lane(u32 count, u32 wanted) {
+  const u32 sum = device::warp_inclusive_sum(count);
+  const int lane = ptx::lowest_bit(ptx::ballot(sum >= wanted));
+  return {static_cast<u32>(lane), ptx::shuffle(sum - count, lane), ptx::shuffle(count, lane)};
+}
+
+/// One warp finds the bin of the `wanted`th largest value, and clears the histogram.
+ST_DEVICE void find_bucket(SelectStorage& storage, u32 wanted) {
+  constexpr int kLanes = device::kWarpThreads;
+  constexpr int kVectors = kBins / kLanes / 4;
+  static_assert(kBins == kLanes * kLanes);
+  const int lane = device::lane_index();
+  auto* vectors = reinterpret_cast<device::Words4*>(storage.bins);
+  u32 in_run = 0;
+  ST_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    // Neighbouring lanes start in different banks.
+    const device::Words4 counts = vectors[(kLanes - 1 - lane) * kVectors + (i ^ lane % kVectors)];
+    in_run += counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
   }
-  return {bound, wanted};
+  const Bucket run = reaching_lane(in_run, wanted);
+  const u32 top = kBins - 1 - run.index * kLanes;
+  const Bucket bin = reaching_lane(storage.bins[top - lane], wanted - run.above);
+  if (lane == 0) storage.bucket = {top - bin.index, run.above + bin.above, bin.within};
+  ST_UNROLL
+  for (int i = 0; i < kVectors; ++i) vectors[i * kLanes + lane] = {};
+}
+
+/// Cuts off the `wanted` largest of at least as many values in `span`, or up to `slack` more.
+/// `for_each(use)` has the block's threads call `use(value)` once for each. The histogram is clear
+/// before and after.
+template <class ForEach>
+ST_DEVICE Cut find_cut(SelectStorage& storage, Span span, u32 wanted, u32 slack,
+                       const ForEach& for_each) {
+  ST_NO_UNROLL
+  while (span.bits > 0) {
+    const int shift = most(span.bits - kDigitBits, 0);
+    const u32 digits = 1U << (span.bits - shift);
+    // Values outside the span go to the bin past the last, which is cheaper than a branch.
+    u32* bins = storage.bins + (kBins - digits);
+    for_each(
+        [&](u32 value) { ptx::atomic_add(bins + least((value - span.low) >> shift, digits), 1); });
+    ptx::sync_block();
+    if (device::warp_index() == 0) find_bucket(storage, wanted);
+    ptx::sync_block();
+    const Bucket bucket = storage.bucket;
+    span = {span.low + ((bucket.index - (kBins - digits)) << shift), shift};
+    wanted -= bucket.above;
+    if (bucket.within - wanted <= slack) return {span.low, 0};
+  }
+  return {span.low, wanted};
 }
 
 }  // namespace sparsetile::indexer

@@ -11,7 +11,7 @@
 namespace sparsetile::indexer {
 
 /// Loading a tile's queries takes about as long as scoring this many blocks of keys.
-inline constexpr int kTileCost = 4;
+inline constexpr int kTileCost = 10;
 
 struct Tile {
   i32 row = 0;

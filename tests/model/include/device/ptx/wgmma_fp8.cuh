@@ -4,9 +4,10 @@
 
 namespace sparsetile::ptx {
 
-ST_DEVICE void wgmma_e4m3(float (&d)[64], u64 a, u64 b, bool accumulate) {
-  model::wgmma({.columns = 128, .a = {a}, .b = {b}, .accumulate = accumulate, .e4m3 = true}, d,
-               nullptr);
+template <int kCount>
+ST_DEVICE void wgmma_e4m3(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
+  model::wgmma({.columns = 2 * kCount, .a = {a}, .b = {b}, .accumulate = accumulate, .e4m3 = true},
+               d, nullptr);
 }
 
 }  // namespace sparsetile::ptx
