@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -76,6 +77,16 @@ std::vector<Trial<std::int64_t>> integer_trials() {
        [](auto a, auto b) {
          return of_integers("floordiv", a, 8) ^ of_integers("mod", b, 8) ^
                 of_integers("mod", a, -3);
+       }},
+      {"a clamp that is compared with its bound",
+       [](In a, In b) {
+         // Unlike a number, `false` is a zero that the compiler sees.
+         const Expression clamped = math::maximum(math::minimum(a, b), false);
+         return clamped ^ (clamped == b);
+       },
+       [](std::int64_t a, std::int64_t b) {
+         const std::int64_t clamped = std::max<std::int64_t>(std::min(a, b), 0);
+         return clamped ^ (clamped == b ? 1 : 0);
        }},
       {"pow", [](In a, In b) { return math::pow(a, b % 4) ^ math::pow(b, 3); },
        [](std::uint64_t a, std::uint64_t b) {

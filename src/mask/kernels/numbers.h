@@ -21,6 +21,14 @@ inline float from_bits(u32 bits) { return __uint_as_float(bits); }
 /// Never fused with a product, so that a mask's pairs, its bounds and the CPU round alike.
 inline float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
 
+/// ptxas 13.0 folds `max(min(x, n), 0) == n` into one instruction whose predicate is wrong. It does
+/// not see that form in a test of the differing bits, which is one instruction too.
+inline bool equal(i32 a, i32 b) {
+  i32 differing;
+  asm("xor.b32 %0, %1, %2;" : "=r"(differing) : "r"(a), "r"(b));
+  return differing == 0;
+}
+
 template <class T>
 T load_from(i64 address) {
   // Not __ldg, which is volatile and so could not be shared between pairs.
@@ -63,6 +71,7 @@ inline float power(float base, float exponent) {
 
 inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float rounded_sum(float a, float b) { return a + b; }
+inline bool equal(i32 a, i32 b) { return a == b; }
 
 template <class T>
 T load_from(i64 address) {

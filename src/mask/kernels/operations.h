@@ -297,6 +297,7 @@ struct Equal {
   static i32 of(T a, T b) {
     return a == b;
   }
+  static i32 of(i32 a, i32 b) { return equal(a, b); }
   template <class T>
   static Integers over(Range<T> a, Range<T> b) {
     if (!is_known(a) || !is_known(b)) return any_truth();
