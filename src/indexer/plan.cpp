@@ -21,12 +21,11 @@ constexpr int kMaxBitmapWords = 4096;
 /// Sharing a row costs a few trips to memory, in which a block could read this many scores.
 constexpr int kMinColumnsSaved = 49152;
 constexpr int kMaxSharedRows = 64;
-/// The rest of the scratch is for the lists of shared rows.
-constexpr std::int64_t kMaxScoreBytes = kMaxScratchBytes - (std::size_t{16} << 20);
+/// The scratch that is kept for the lists of shared rows.
+constexpr std::size_t kListBytes = std::size_t{16} << 20;
 constexpr std::int64_t kPitchMultiple = 32;
 
-static_assert(kMaxScoreBytes + kMaxSharedRows * (kMaxCapacity + 64) * sizeof(Candidate) <=
-              kMaxScratchBytes);
+static_assert(kMaxSharedRows * (kMaxCapacity + 64) * sizeof(Candidate) <= kListBytes);
 static_assert(kMaxColumns == 1 << kPositionBits);
 static_assert(sizeof(ScoreStorage<1>) <= 227 << 10 && sizeof(ScoreStorage<2>) <= 227 << 10);
 
@@ -127,14 +126,12 @@ SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& fa
   const Scoring& scoring = problem.scoring;
   variant_for("select_tokens", scoring);
   const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
-  const std::int64_t most_rows = std::min<std::int64_t>(
-      kMaxLaunchRows, kMaxScoreBytes / (pitch * static_cast<std::int64_t>(sizeof(float))));
-  // Whole waves of selecting blocks where several fit; else launches of equal size.
-  const std::int64_t wave = std::int64_t{kSelectResidentBlocks} * facts.multiprocessors;
-  const std::int64_t launch_rows =
-      scoring.rows() > most_rows && most_rows >= 3 * wave
-          ? most_rows / wave * wave
-          : ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
+  const std::size_t row_bytes = pitch * sizeof(float);
+  const bool may_share = kMaxScratchBytes / row_bytes <= 2 * kMaxSharedRows;
+  const auto most_rows = std::min<std::int64_t>(
+      kMaxLaunchRows,
+      static_cast<std::int64_t>((kMaxScratchBytes - (may_share ? kListBytes : 0)) / row_bytes));
+  const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
   return plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);
 }
 

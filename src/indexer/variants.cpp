@@ -9,6 +9,8 @@
 namespace sparsetile::indexer {
 namespace {
 
+constexpr int kSelectResidentBlocks = 2;
+
 gpu::KernelSpec make_scoring_kernel(const Variant& variant) {
   const char* type = variant.dtype == DType::kFloat8E4M3 ? "kFloat8E4M3"
                      : variant.dtype == DType::kBFloat16 ? "kBFloat16"

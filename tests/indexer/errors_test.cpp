@@ -152,8 +152,8 @@ TEST_P(IndexerErrors, ScratchIsBoundedAndRequired) {
     EXPECT_TRUE(refuses<InvalidArgument>([&] { select_tokens(a.q, a.k, a.weights, 32, picks); },
                                          "select_tokens: ", "workspace"));
   }
-  for (const std::int64_t rows : {1, 15, 64, 4096, 1 << 20}) {
-    for (const std::int64_t columns : {1000, 262144, 900000, 1 << 22}) {
+  for (const std::int64_t rows : {1, 15, 64, 65, 130, 4096, 1 << 20}) {
+    for (const std::int64_t columns : {1000, 262144, 520000, 900000, 1 << 20, 1 << 22}) {
       a.q.shape[0] = a.weights.shape[0] = picks.shape[0] = rows;
       flat(a).shape[0] = columns;
       picks.shape[1] = 65536;

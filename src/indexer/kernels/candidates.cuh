@@ -3,7 +3,6 @@
 // A row of scores, and the list of those that may be picked. Both have `for_each(range, use)`, in
 // which the block's threads call `use(key, position)` for at least the positions in `range`.
 
-#include "device/ptx/copy.cuh"
 #include "indexer/kernels/radix.cuh"
 
 namespace sparsetile::indexer {
@@ -30,13 +29,6 @@ class ScoreRow {
   ST_DEVICE float at_or_lowest(i32 column, int ahead = 0) const {
     return window.holds(column + ahead) ? at(column, ahead)
                                         : ptx::bits_to_float(kMinusInfinityBits);
-  }
-
-  /// A warp asks for the scores that `reaching` will read.
-  ST_DEVICE void prefetch(i32 first) const {
-    const i32 column = first + device::lane_index() * device::kWarpThreads;
-    if (kPacked && window.holds(column))
-      ptx::prefetch(static_cast<const float*>(row_.data) + column);
   }
 
   /// Where this warp starts in the row's `part`th part.
@@ -125,10 +117,10 @@ ST_DEVICE i32 sample_rank(i32 k, i32 samples, i32 length) {
 }
 
 /// The key of the `rank`th score of an evenly spread sample, or a little less. The sample lies in
-/// `keys`. The start of the `part`th part is fetched meanwhile.
+/// `keys`.
 template <class Row>
-ST_DEVICE u32 sample_floor(SelectStorage& storage, const Row& row, u32* keys, i32 samples, i32 rank,
-                           i32 part) {
+ST_DEVICE u32 sample_floor(SelectStorage& storage, const Row& row, u32* keys, i32 samples,
+                           i32 rank) {
   constexpr int kBatch = kSampleMultiple / kSelectThreads;
   const i32 first_run = row.window.start / kSampleRun;
   const float spacing =
@@ -147,7 +139,6 @@ ST_DEVICE u32 sample_floor(SelectStorage& storage, const Row& row, u32* keys, i3
     ST_UNROLL
     for (int i = 0; i < kBatch; ++i) keys[first + i * kSelectThreads] = key_of(scores[i]);
   }
-  row.prefetch(row.warp_start(part));
   const Cut cut = find_cut(storage, {0, 32}, rank, rank / 16, [&](const auto& use) {
     ST_NO_UNROLL
     for (u32 first = thread; first < static_cast<u32>(samples); first += kSampleMultiple) {
@@ -171,7 +162,6 @@ ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, u32 floor
   u32 spread = 0;
   ST_NO_UNROLL
   for (i32 first = row.warp_start(part); first < row.window.end; first += parts * kBlockColumns) {
-    row.prefetch(first + parts * kBlockColumns);
     u32 bits = row.reaching(first, score_of(floor));
     const auto mine = static_cast<u32>(ptx::count_bits(bits));
     const u32 up_to_mine = device::warp_inclusive_sum(mine);

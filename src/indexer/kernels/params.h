@@ -141,7 +141,6 @@ struct FillParams {
 // Selection.
 
 inline constexpr int kSelectThreads = 512;
-inline constexpr int kSelectResidentBlocks = 2;
 inline constexpr int kPositionBits = 22;
 inline constexpr int kDigitBits = 10;
 inline constexpr int kBins = 1 << kDigitBits;

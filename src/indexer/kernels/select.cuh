@@ -132,8 +132,7 @@ ST_DEVICE void select_top(const SelectParams& params) {
   const i32 parts = lists && !all_fit ? params.parts : 1;
   if (part >= parts) return;
   if (lists) {
-    const u32 floor =
-        all_fit ? kLowestKey : sample_floor(storage, row, keys, params.samples, rank, part);
+    const u32 floor = all_fit ? kLowestKey : sample_floor(storage, row, keys, params.samples, rank);
     list_candidates(storage, row, floor, part, parts, list, params.capacity);
     ptx::sync_block();
     if (parts > 1 && !join_lists(params, storage, row_number, list)) return;
