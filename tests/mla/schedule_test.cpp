@@ -78,7 +78,9 @@ TEST_P(MlaSchedules, NeighboursShareKeysThroughABlockTable) {
     PagedCase spec = case_of(format, 16, kTable, 1, 2);
     spec.queries.causal = true;
     spec.source.pool.page_size = 16;
-    spec.make_ragged({4 * processors() + 1, 6}, 1);
+    // Each sequence has whole tiles of four queries, and one that it has only part of.
+    spec.make_ragged({4 * processors() + 1, 9}, 1);
+    spec.q_offset = 90;
     ASSERT_TRUE(plan_of(spec, processors()).sharing);
 
     // A list with repeats stays alone. So each row takes its sequence's picks, once each, less some

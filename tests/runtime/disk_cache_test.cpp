@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 #include <unistd.h>
+#include <optional>
 
 #include <array>
 #include <fstream>
