@@ -118,10 +118,10 @@ ST_DEVICE void words(const Params& params) {
   out[5] = bits_of(ptx::abs(ptx::bits_to_float(a)));
 }
 
-/// 32 threads, each with three floats in and eleven words out.
+/// 32 threads, each with three floats in and twelve words out.
 ST_DEVICE void arithmetic(const Params& params) {
   const u32* in = params.in + ptx::thread_index() * 3;
-  u32* out = params.out + ptx::thread_index() * 11;
+  u32* out = params.out + ptx::thread_index() * 12;
   const float a = ptx::bits_to_float(in[0]);
   const float b = ptx::bits_to_float(in[1]);
   out[0] = ptx::count_bits(in[0]);
@@ -135,6 +135,7 @@ ST_DEVICE void arithmetic(const Params& params) {
   out[8] = ptx::pack<Half::kFloat16>(a, b);
   out[9] = bits_of(ptx::widen<Half::kBFloat16>(static_cast<u16>(in[0])));
   out[10] = bits_of(ptx::widen<Half::kFloat16>(static_cast<u16>(in[0])));
+  out[11] = bits_of(ptx::tanh(a));
 }
 
 /// 256 threads a block, each with two words in and out.

@@ -130,13 +130,13 @@ TEST_F(PtxMath, MatchesTheDefinitions) {
     // Only a fused operation keeps the product's rounding error.
     for (const float x : {values[i], b, -(values[i] * b)}) in.push_back(std::bit_cast<u32>(x));
   }
-  const Words out = run(kernel("arithmetic"), {}, in, 32 * 11);
+  const Words out = run(kernel("arithmetic"), {}, in, 32 * 12);
   for (int i = 0; i < 32; ++i) {
     const double a = std::bit_cast<float>(in[3 * i]);
     const double b = std::bit_cast<float>(in[3 * i + 1]);
     const double c = std::bit_cast<float>(in[3 * i + 2]);
     SCOPED_TRACE(testing::Message() << "a = " << a << ", b = " << b);
-    const u32* words = &out[11 * i];
+    const u32* words = &out[12 * i];
     const auto number = [&](int index) { return std::bit_cast<float>(words[index]); };
     EXPECT_EQ(words[0], static_cast<u32>(std::popcount(in[3 * i])));
     EXPECT_EQ(words[1], static_cast<u32>(std::countr_zero(in[3 * i] | 1U << 31)));
@@ -150,6 +150,7 @@ TEST_F(PtxMath, MatchesTheDefinitions) {
     EXPECT_TRUE(close(number(5), logarithm, std::max(1.0, std::abs(logarithm)) * 0x1p-22))
         << number(5);
     EXPECT_TRUE(close(number(6), inverse, std::abs(inverse) * 0x1p-22)) << number(6);
+    EXPECT_TRUE(close(number(11), std::tanh(a), std::abs(std::tanh(a)) * 0x1p-11)) << number(11);
 
     for (const auto& [index, format] : {std::pair{7, kBFloat16}, std::pair{8, kFloat16}}) {
       EXPECT_TRUE(close(format.value(words[index] & 0xFFFF), format.round(a))) << index;

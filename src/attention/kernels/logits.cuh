@@ -108,14 +108,6 @@ ST_DEVICE void hide(float (&scores)[kCount], const Slots& visible) {
   }
 }
 
-/// Within 2e-6 of the result. The exponential form alone cancels near zero.
-ST_DEVICE float precise_tanh(float x) {
-  const float square = x * x;
-  const float near_zero = x + x * square * (square * (2.0F / 15) - 1.0F / 3);
-  const float elsewhere = 1 - 2 * ptx::reciprocal(ptx::exp2(x * (2 * kLog2E)) + 1);
-  return square < 1.0F / 36 ? near_zero : elsewhere;
-}
-
 /// The scale, or after a tanh the softcap.
 template <class Block>
 ST_DEVICE float last_factor(const AttentionParams& params) {
@@ -145,7 +137,7 @@ ST_DEVICE void transform_scores(float (&scores)[Block::kKeys / 2], const Attenti
   ST_UNROLL
   for (int i = 0; i < Block::kKeys / 2; ++i) {
     float x = scores[i];
-    if constexpr (Block::kScaling == Scaling::kSoftcap) x = precise_tanh(x * into_cap);
+    if constexpr (Block::kScaling == Scaling::kSoftcap) x = ptx::tanh(x * into_cap);
     if constexpr (!kScalesLate<Block>) {
       x *= last_factor<Block>(params);
       if constexpr (Block::Functions::kHasScore) {

@@ -30,6 +30,13 @@ ST_DEVICE float log2(float x) {
   return y;
 }
 
+/// Within 2^-11 of the result.
+ST_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 /// Within 1 ulp.
 ST_DEVICE float reciprocal(float x) {
   float y;

@@ -23,6 +23,7 @@ ST_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 
 ST_DEVICE float exp2(float x) { return model::flush_to_zero(__builtin_exp2f(x)); }
 ST_DEVICE float log2(float x) { return __builtin_log2f(model::flush_to_zero(x)); }
+ST_DEVICE float tanh(float x) { return __builtin_tanhf(x); }
 ST_DEVICE float reciprocal(float x) { return model::flush_to_zero(1.0F / model::flush_to_zero(x)); }
 
 template <device::Half kType>
