@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "core/tensor.h"
 #include "queue.h"
 
 namespace sparsetile::python {
@@ -15,11 +14,7 @@ namespace {
 class TracedFunction {
  public:
   TracedFunction(Arguments& arguments, std::string_view table_name) {
-    while (!arguments.skip_none()) {
-      const Tensor table = arguments.tensor({table_name});
-      // NVRTC 13.0 may never finish a kernel that reads a table with no index.
-      tables_.push_back(table.rank() == 0 ? with_unit_axis(table, 0) : table);
-    }
+    while (!arguments.skip_none()) tables_.push_back(arguments.tensor({table_name}));
   }
 
   void read_steps(Arguments& arguments) {

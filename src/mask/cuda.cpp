@@ -107,6 +107,7 @@ Captures captures(const Function* function) {
   i64* word = values.word;
   for (const Tensor& table : function->tables()) {
     *word++ = reinterpret_cast<std::intptr_t>(table.data);
+    if (table.rank() == 0) *word++ = 0;
     for (int axis = 0; axis < table.rank(); ++axis) {
       *word++ = table.shape[axis];
       *word++ = table.shape[axis] > 1 ? table.strides[axis] * size_of(table.dtype) : 0;

@@ -47,12 +47,15 @@ std::string_view load_for(DType dtype) {
   return found->second;
 }
 
+/// An address, then an extent and a stride for each dimension, or a zero if there is none.
+constexpr int table_words(int rank) { return 1 + std::max(2 * rank, 1); }
+
 class Lowering {
  public:
   Lowering(bool is_score, std::span<const Tensor> tables) : is_score_(is_score), tables_(tables) {
     for (const Tensor& table : tables) {
       table_words_.push_back(words_);
-      words_ += 1 + 2 * table.rank();
+      words_ += table_words(table.rank());
       if (words_ > kCaptureWords) {
         fail<Unsupported>(kRecording,
                           "the function reads {} tables, expected at most 21 of one "
@@ -309,6 +312,10 @@ class Lowering {
     expect_integers(step, indices);
     int word = table_words_[step.value];
     int address = capture(word++, Type::kInt64, any_integer());
+    if (indices.empty()) {
+      // NVRTC 13.0 never finishes a load from a bare parameter, so a zero is added as it runs.
+      address = emit("Add", {address, capture(word, Type::kInt64, any_integer())});
+    }
     for (const Value& index : indices) {
       const int extent = capture(word++, Type::kInt32, {1, kLargest32});
       const int stride = capture(word++, Type::kInt64, any_integer());

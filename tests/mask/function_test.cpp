@@ -40,6 +40,18 @@ TEST(MaskFunction, PositionsNeedOnly32Bits) {
   EXPECT_EQ(source_of(neighbourhood).find("i64"), std::string::npos);
 }
 
+TEST(MaskFunction, ATableOfNoDimensionsIsNotReadThroughABareParameter) {
+  const std::int32_t keys = 20;
+  const Tensor table = Tensor::contiguous(&keys, DType::kInt32, {});
+  const MaskFunction function = masks::prefix(table) & masks::sliding_window(40);
+  EXPECT_NE(source_of(function).find("op::Add::of"), std::string::npos) << "NVRTC would hang";
+  const MaskShape shape{1, 1, 64, 64, {16, 16}};
+  EXPECT_EQ(built_kinds(function, shape, {}),
+            expected_kinds(shape, [](auto, auto, auto q, auto kv) {
+              return kv < 20 && kv <= q && q - kv < 40;
+            }));
+}
+
 TEST(MaskFunction, StepsAsText) {
   const std::vector<std::int32_t> ids{0, 0, 0, 1};
   const Tensor table = Tensor::contiguous(ids.data(), DType::kInt32, {4});

@@ -167,8 +167,7 @@ class Table(Value):
                 f"an array of shape {self._open_shape()} is used as a number. Give it an index for "
                 "each dimension, as in st.table(array)[h, q]"
             )
-        indices = self.indices or (None,)  # The binding gives a scalar one dimension.
-        operands = tuple(step_of(0) if index is None else index for index in indices)
+        operands = tuple(step_of(0) if index is None else index for index in self.indices)
         holds = holds_of(getattr(self.array, "dtype", "float"))
         return Step("table", holds, operands, array=self.array)
 
