@@ -66,6 +66,16 @@ def test_printing_shows_the_blocks():
     assert str(copy.deepcopy(mask)) == str(mask)
 
 
+def test_numpy_bools_serve_as_blocks_and_as_tables():
+    blocks = np.array([[True, False, True], [False, False, True]])
+    listed = st.BlockMask.from_blocks(blocks[None, None], 32, 48, block=16)
+    looked_up = st.block_mask(
+        lambda b, h, q, kv: st.table(blocks)[q // 16, kv // 16], 1, 1, 32, 48, block=16, q_offset=0
+    )
+    for mask in (listed, looked_up):
+        np.testing.assert_array_equal(mask.to_blocks()[0, 0], 2 * blocks)
+
+
 def test_a_block_that_is_left_out_is_masked(device):
     q, k, v = make_qkv(device, 300, 270)
     blocks = torch.rand(2, 1, 3, 3, generator=torch.Generator().manual_seed(1)).to(device) < 0.6

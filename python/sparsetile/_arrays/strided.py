@@ -17,10 +17,10 @@ from sparsetile._operation import Array
 @cache
 def _binding_type(dtype: Any) -> Any:
     # tvm_ffi takes seconds to refuse a name, so it gets only those that look like its own.
-    if dtype.name.startswith(("int", "uint", "float", "bfloat")):
+    if dtype.name.startswith(("bool", "int", "uint", "float", "bfloat")):
         with suppress(ValueError):
             return tvm_ffi.dtype(dtype.name)
-    raise BufferError(f"is {dtype}, expected floating-point numbers or integers")
+    raise BufferError(f"is {dtype}, expected floating-point numbers, integers or bools")
 
 
 def export_strided(array: Array, address: int, device_type: int, device: int) -> Any:
