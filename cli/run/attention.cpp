@@ -25,6 +25,24 @@ BlockMask load_blocks(Job& job, const Tensor& q, const Tensor& k, BlockSize bloc
                                 job.scratch(DType::kInt32, {block_mask_words(shape)}), function);
 }
 
+/// A look-up is clamped, so ids that end early would join the rest to the last document. The
+/// lengths of ragged sequences are values, which may lie on a card, so only their count is checked.
+MaskFunction load_documents(Job& job, const Tensor& k, const AttentionOptions& options) {
+  const Tensor ids = job.integers("documents");
+  MaskFunction function = masks::document(ids);
+  const bool ragged = k.rank() == 3;
+  const std::int64_t sequences = ragged ? element_count(options.q_starts->shape) - 1 : k.shape[0];
+  if (ids.rank() == 2 && ids.shape[0] != 1 && ids.shape[0] != sequences) {
+    fail("run", "documents has shape {}, expected one row, or one for each of {} sequences",
+         to_string(ids.shape), sequences);
+  }
+  if (!ragged && ids.shape[ids.rank() - 1] < k.shape[1]) {
+    fail("run", "documents has shape {}, expected an id for each of {} keys", to_string(ids.shape),
+         k.shape[1]);
+  }
+  return function;
+}
+
 void call_attention(Job& job, const AttentionFlags& flags) {
   const Tensor q = job.values("q");
   const Tensor k = job.values("k");
@@ -43,7 +61,7 @@ void call_attention(Job& job, const AttentionFlags& flags) {
   const Dims shape = attention_out_shape(q, k, v, options);
 
   std::optional<MaskFunction> documents;
-  if (job.has("documents")) documents = masks::document(job.integers("documents"));
+  if (job.has("documents")) documents = load_documents(job, k, options);
   if (job.has("blocks")) {
     options.mask = load_blocks(job, q, k, flags.block, documents);
   } else if (documents) {

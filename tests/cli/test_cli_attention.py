@@ -85,6 +85,8 @@ def test_masks_from_files(cli, device, names):
         ({"blocks": np.ones((1, 1))}, [], "blocks has type float64, expected bool"),
         ({"blocks": np.ones((1, 1), bool)}, ["--block-rows", 48], "block is 48 x 128"),
         ({"documents": np.zeros((1, 1, 1), int)}, [], "expected [L] or [B, L]"),
+        ({"documents": np.zeros(3, int)}, [], "expected an id for each of 4 keys"),
+        ({"documents": np.zeros((2, 4), int)}, [], "one for each of 1 sequences"),
         ({"q_starts": np.array([0, 4])}, [], "expected a flat q"),
         ({"q_offset": np.int64(1)}, ["--q-offset", 1], "given twice"),
         ({}, ["--window", 0], "--window"),
