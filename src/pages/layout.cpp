@@ -100,6 +100,10 @@ Layout describe(const Checks& check, std::string_view name, const Pages& pages) 
     check.fail("{} has page size {}, expected {} as in its shape {}", name, pages.page_size,
                page_size, to_string(data.shape));
   }
+  if (page_size == 0 && !has_token_axis(data)) {
+    check.fail("{} has no page size, expected one to be given, as its shape {} does not tell", name,
+               to_string(data.shape));
+  }
   check_page_size(check, name, page_size);
   Layout layout{.data = static_cast<std::byte*>(data.data),
                 .device = data.device,

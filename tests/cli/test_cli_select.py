@@ -64,7 +64,7 @@ def test_fp8_pages(cli, device):
     }
     del paged["k_scale"]
     files = save_npy(paged)
-    cli.refuse("k has page size 0", *RUN, *files, "--device", device)
+    cli.refuse("k has no page size", *RUN, *files, "--device", device)
     cli.succeed(*RUN, *files, "--page-size", 16, "--top-k", 9, "--device", device)
     np.testing.assert_array_equal(load_output()["picks"], expected_picks(tensors, 9))
 

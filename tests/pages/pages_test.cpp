@@ -227,7 +227,7 @@ TEST_P(Paging, BadCallsChangeNothing) {
       {"format code 9", [](Arguments& a) { a.pages.format = static_cast<PageFormat>(9); }},
       {"expected at least 2920 bytes for each fp8_v4 page of 5 tokens",
        [](Arguments& a) { a.pages.page_size = 5; }},
-      {"page size 0", [](Arguments& a) { a.pages.page_size = 0; }},
+      {"has no page size", [](Arguments& a) { a.pages.page_size = 0; }},
       {"page size -1", [](Arguments& a) { a.pages.page_size = -1; }},
       {"expected [num_pages, page_size, D]", [](Arguments& a) { a.pages.format = kPlain; }},
       {"expected uint8 or float8", [](Arguments& a) { a.pages.data.dtype = DType::kBFloat16; }},

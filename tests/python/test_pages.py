@@ -127,7 +127,7 @@ BYTES = torch.zeros(3, 2 * 656, dtype=torch.uint8)
         ((BYTES, "fp8", 2), "format is 'fp8', expected 'plain', 'fp8_v32'"),
         ((BYTES, 2), "format is of type int"),
         ((BYTES, "fp8_v32", 3), "data .* expected at least 1968 bytes"),
-        ((BYTES, "fp8_v32"), "data has page size 0"),
+        ((BYTES, "fp8_v32"), "data has no page size"),
         ((BYTES, "fp8_v32", 2.0), "page_size is of type float"),
         ((BYTES.view(3, 2, 1, 656), "fp8_v32", 4), "data has page size 4, expected 2"),
         ((BYTES.view(3, 2, 656), "fp8_v4"), "data .* expected 584 bytes a token"),
