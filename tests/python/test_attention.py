@@ -187,5 +187,6 @@ def test_the_drop_in_follows_pytorchs_conventions():
     ours, theirs = (one.create_block_mask(causal, 2, 1, 512, 640, "cpu") for one in (compat, flex))
     for name in ("shape", "seq_lengths", "BLOCK_SIZE", "mask_mod"):
         assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.to("cpu") is ours
     assert ours.sparsity() == pytest.approx(theirs.sparsity())
     assert_same_bits([ours.to_dense()], [theirs.to_dense()])

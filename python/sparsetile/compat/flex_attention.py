@@ -54,6 +54,12 @@ class _FlexBlockMask(BlockMask):
     def to_dense(self) -> Array:
         return (self.to_blocks() > 0).int()
 
+    def to(self, device: Any) -> BlockMask:
+        """Itself if it is there, and otherwise built again there, where its tables must be too."""
+        if torch.empty(0, device=device).device == self._arrays[0].device:
+            return self
+        return create_block_mask(self._mask_mod, *self.shape, device, self.block)
+
 
 def create_block_mask(
     mask_mod: Function,
