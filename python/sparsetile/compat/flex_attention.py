@@ -56,7 +56,8 @@ class _FlexBlockMask(BlockMask):
 
     def to(self, device: Any) -> BlockMask:
         """Itself if it is there, and otherwise built again there, where its tables must be too."""
-        if torch.empty(0, device=device).device == self._arrays[0].device:
+        lists: Array = self._arrays[0]
+        if torch.empty(0, device=device).device == lists.device:
             return self
         return create_block_mask(self._mask_mod, *self.shape, device, self.block)
 
