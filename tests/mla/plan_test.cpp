@@ -101,8 +101,8 @@ std::multimap<int64_t, int64_t> regions_of(const mla::Plan& plan) {
   return regions;
 }
 
-TEST(MlaPlan, WorkspaceRegionsAreAlignedAndDisjoint) {
-  for_random_plans([](const PagedCase&, const mla::Plan& plan, int64_t) {
+TEST(MlaPlan, WorkspaceRegionsAreAlignedDisjointAndBounded) {
+  for_random_plans([](const PagedCase& spec, const mla::Plan& plan, int64_t) {
     ASSERT_FALSE(plan.q_at || plan.out_at);
     int64_t end = 0;
     for (const auto& [offset, bytes] : regions_of(plan)) {
@@ -111,6 +111,10 @@ TEST(MlaPlan, WorkspaceRegionsAreAlignedAndDisjoint) {
       end = offset + bytes;
     }
     EXPECT_EQ(plan.workspace_bytes, static_cast<std::size_t>(end));
+    // Beyond a fixed amount it follows the lists, never queries x keys.
+    const mla::Tiling& tiling = plan.pass.tiling;
+    const int64_t lists = int64_t{tiling.units} * tiling.tile_queries;
+    EXPECT_LE(end, (64 << 20) + (plan.sharing ? lists * (8 * spec.source.picks + 256) : 0));
   });
 }
 
