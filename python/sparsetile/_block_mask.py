@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, TypeAlias
 
 from sparsetile._arrays import first_kind, kind_of
 from sparsetile._errors import InvalidArgument, wrong_type
+from sparsetile._modules import loaded
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 from sparsetile._scalars import integer, is_integer
 from sparsetile._tracing import NO_PROGRAM, Program, trace
@@ -60,7 +60,7 @@ def grid(shape: MaskShape) -> tuple[int, int, int, int]:
 
 
 def _list_words(shape: MaskShape) -> int:
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     if torch and torch.compiler.is_compiling():
         # Symbolic sizes cannot go to the library, which checks this when the graph runs.
         batch, heads, rows, columns = grid(shape)

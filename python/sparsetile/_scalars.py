@@ -3,18 +3,18 @@
 Each function lets the usual type through first: a whole GPU call has a few microseconds.
 """
 
-import sys
 from numbers import Integral, Real
 from typing import Any
 
 from sparsetile._errors import InvalidArgument, wrong_type
+from sparsetile._modules import loaded
 
 _INTEGER_LIMIT = 2**63
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """isinstance, for a class of a module that may not have been imported."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return isinstance(value, getattr(loaded(module), name, ()))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Attention with functions on streams, in CUDA graphs and under torch.compile."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
@@ -114,7 +116,7 @@ def test_inductor_with_a_mask_built_in_the_graph(device):
 def test_one_graph_serves_all_sizes_and_captured_integers():
     def layer(q, k, v, ids, reach):
         def score(x, b, h, i, j):
-            far = ~(reach > abs(i - j)) & (st.table(ids)[j] > 3)
+            far = ~(abs(i - j) < reach) & (st.table(ids)[j] > 3)
             x += st.where(far, torch.tensor(-2.5), -(+h) / k.shape[1])
             return x
 
@@ -128,6 +130,21 @@ def test_one_graph_serves_all_sizes_and_captured_integers():
         inputs = (*make_qkv("cpu", queries, keys), torch.arange(keys) // 9, reach)
         assert_same_bits(fast(*inputs), layer(*inputs))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("operation", [operator.gt, operator.sub])
+def test_a_number_before_a_traced_value_is_right_or_refused(operation, dynamic):
+    def layer(q, k, v, reach):
+        return st.attention(q, k, v, score=lambda x, b, h, i, j: x * operation(reach, i - j))
+
+    inputs = (*make_qkv("cpu", 40, 90), 7)
+    try:
+        result = compiled(layer, dynamic=dynamic)(*inputs)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        assert "Put the traced value first" in str(error)  # noqa: PT017
+    else:
+        assert_same_bits(result, layer(*inputs))
 
 
 def test_captured_floats_may_change():

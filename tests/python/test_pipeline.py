@@ -155,3 +155,10 @@ def test_a_graph_replays_with_longer_sequences():
         for name, array in step_inputs("cuda", seed=seed).items():
             static[name].copy_(array)
         assert_same_as_eager(lambda **_: graph.replay() or result, static)
+
+
+def test_tracing_does_not_read_sys_modules():
+    """Dynamo fails at random on a dictionary that its own imports change."""
+    guards = torch._dynamo.explain(step)(**step_inputs("cpu")).out_guards
+    assert guards
+    assert not [guard.name for guard in guards if ".modules" in guard.name]

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sparsetile._errors import InvalidArgument, Unsupported, wrong_type
+from sparsetile._modules import loaded
 from sparsetile._operation import Array, Operation
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def kind_of(operation: str, name: str, array: Array) -> Kind:
 
 def input_kind(operation: Operation, position: int, array: Array) -> Kind:
     """The adapter that gives an input's shape, also while PyTorch traces."""
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     if torch and isinstance(array, torch.Tensor):
         if array.is_nested:
             raise InvalidArgument(f"{operation.name}: {operation.input_name(position)} {NESTED}")

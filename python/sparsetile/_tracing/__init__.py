@@ -1,9 +1,9 @@
 """Turns a mask or score function into the steps that the C++ library reads."""
 
-import sys
 from typing import Any, TypeAlias
 
 from sparsetile._errors import InvalidArgument, wrong_type
+from sparsetile._modules import loaded
 from sparsetile._operation import Array, Arrays
 from sparsetile._tracing import spellings  # noqa: F401 (completes Value)
 from sparsetile._tracing.captures import Captures, UnknownCaptureError
@@ -27,7 +27,7 @@ def trace(operation: str, name: str, function: Function, like: Array | None) -> 
     """`name` is the argument's: "score" takes `x` before the positions."""
     if not callable(function):
         raise wrong_type(operation, name, function, f"a function of {_signature(name)}")
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     compiling = torch and torch.compiler.is_dynamo_compiling()
     if compiling:
         steps, numbers, tables = _run(name, function)[0]
@@ -85,7 +85,7 @@ def _run(name: str, function: Function) -> tuple[Program, bool]:
     variables = [Step("x", REAL)] if name == "score" else []
     variables += [Step(position, INTEGER) for position in _POSITIONS]
     arguments = [presented(Value(variable)) for variable in variables]
-    if not sys.modules.get("torch"):
+    if not loaded("torch"):
         return _program(step_of(function(*arguments))), True
     from sparsetile._tracing.torch_mode import Watcher
 

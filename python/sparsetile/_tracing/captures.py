@@ -1,13 +1,13 @@
 """Finds all that a function's trace can depend on, so that a later call may skip the tracing."""
 
 import dis
-import sys
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import islice, takewhile
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
+from sparsetile._modules import loaded
 from sparsetile._operation import Array
 from sparsetile._scalars import is_instance
 from sparsetile._tracing.combinable import Mask
@@ -69,7 +69,7 @@ class Captures:
     def __init__(self, function: Any) -> None:
         self.key: list[Any] = []
         self.arrays: list[Array] = []
-        torch = sys.modules.get("torch")
+        torch = loaded("torch")
         self._tensors = (torch.Tensor, torch.nn.Parameter) if torch else ()
         self._visit(function)
 

@@ -1,11 +1,11 @@
 """PyTorch's and NumPy's names for the steps. A function is also the method of the same name."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sparsetile._errors import InvalidArgument
+from sparsetile._modules import loaded
 from sparsetile._tracing.values import (
     INTEGER,
     TORCH_TYPES,
@@ -218,7 +218,7 @@ def _missing(_value: Value, name: str) -> NoReturn:
 
 def _dtype(value: Value) -> Any:
     name = TORCH_TYPES[value.step().holds]
-    return getattr(sys.modules.get("torch"), name, name)
+    return getattr(loaded("torch"), name, name)
 
 
 _MEMBERS: dict[str, Any] = {

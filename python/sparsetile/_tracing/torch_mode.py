@@ -35,6 +35,8 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         options = options or {}
         name = function.__name__
         if name == "__get__":
+            if function.__self__.__name__ == "device" and _has_values(arguments):
+                return torch.device("cpu")  # A carrier's own holds no data.
             self.computed = self.computed or function.__self__.__name__ not in _DESCRIPTIONS
         elif _has_values([*arguments, *options.values()]) or (
             name in _WRAP_NUMBERS and arguments and isinstance(arguments[0], (int, float))

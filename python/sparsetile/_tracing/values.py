@@ -5,11 +5,11 @@ torch.compile follows this code too, so it keeps to plain classes and functions.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from sparsetile._errors import InvalidArgument
+from sparsetile._modules import loaded
 from sparsetile._operation import Array
 from sparsetile._scalars import integer, is_instance, is_integer, real
 
@@ -192,11 +192,12 @@ def presented(value: Any) -> Any:
     """The value as a user's function gets it.
 
     torch.compile knows `~x` and `3 < x` only for tensors, so there an unused one carries the value.
+    It is a meta tensor, so that anything computed from it unseen shows in `table`.
     """
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     if not (torch and torch.compiler.is_dynamo_compiling() and type(value) is Value):
         return value
-    carrier = torch.empty((), dtype=getattr(torch, TORCH_TYPES[value.step().holds]))
+    carrier = torch.empty((), dtype=getattr(torch, TORCH_TYPES[value.step().holds]), device="meta")
     carrier.sparsetile_value = value
     return carrier
 
@@ -250,6 +251,11 @@ def table(array: Array) -> Table:
         return array
     if not _is_array(array):
         raise InvalidArgument(f"table: array is of type {type(array).__name__}, expected an array")
+    if getattr(array, "is_meta", False) and len(array.shape) == 0:
+        raise InvalidArgument(
+            "torch.compile hid an operation between a number and a traced value. Put the traced "
+            "value first, as in `q - kv < n` for `n > q - kv`"
+        )
     return Table(array, (None,) * len(array.shape))
 
 
