@@ -287,9 +287,11 @@ Array unwritten_picks(const Dims& shape, Layout layout) {
 void run_index_scores(const IndexArguments& arguments, Array& scores) {
   const auto& [q, k, weights, options] = arguments;
   const Tensor result = scores.on(q.device);
-  run_with_workspace(
-      q.device, index_scores_workspace_bytes(q, k, weights, result, options), scores,
-      [&](const Context& context) { index_scores(q, k, weights, result, options, context); });
+  run_with_workspace(q.device, index_scores_workspace_bytes(q, k, weights, result, options), scores,
+                     [&](const Context& context) {
+                       index_scores(arguments.q, arguments.k, arguments.weights, result,
+                                    arguments.options, context);
+                     });
 }
 
 void run_select_tokens(const IndexArguments& arguments, Array& picks) {
@@ -298,7 +300,8 @@ void run_select_tokens(const IndexArguments& arguments, Array& picks) {
   const std::int64_t count = picks.width();
   run_with_workspace(q.device, select_tokens_workspace_bytes(q, k, weights, count, result, options),
                      picks, [&](const Context& context) {
-                       select_tokens(q, k, weights, count, result, options, context);
+                       select_tokens(arguments.q, arguments.k, arguments.weights, count, result,
+                                     arguments.options, context);
                      });
 }
 

@@ -105,9 +105,9 @@ class LatentAttention:
 
 
 def as_ours(picks, length):
-    """Ascending, and -1 for the future tokens with which an early query fills up its list."""
+    """Ascending, then -1 for what an early query fills its list up with: -1 or future tokens."""
     positions = torch.arange(length - picks.shape[1], length, device=picks.device)
-    picks = picks.masked_fill(picks > positions[:, None], length).sort().values
+    picks = picks.masked_fill((picks < 0) | (picks > positions[:, None]), length).sort().values
     return picks.masked_fill(picks == length, -1)
 
 
