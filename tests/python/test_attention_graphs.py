@@ -1,7 +1,5 @@
 """Attention with functions on streams, in CUDA graphs and under torch.compile."""
 
-import operator
-
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
@@ -116,7 +114,7 @@ def test_inductor_with_a_mask_built_in_the_graph(device):
 def test_one_graph_serves_all_sizes_and_captured_integers():
     def layer(q, k, v, ids, reach):
         def score(x, b, h, i, j):
-            far = ~(abs(i - j) < reach) & (st.table(ids)[j] > 3)
+            far = ~(reach > torch.abs(i - j)) & (st.table(ids)[j] > 3)
             x += st.where(far, torch.tensor(-2.5), -(+h) / k.shape[1])
             return x
 
@@ -132,19 +130,19 @@ def test_one_graph_serves_all_sizes_and_captured_integers():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("operation", [operator.gt, operator.sub])
-def test_a_number_before_a_traced_value_is_right_or_refused(operation, dynamic):
-    def layer(q, k, v, reach):
-        return st.attention(q, k, v, score=lambda x, b, h, i, j: x * operation(reach, i - j))
+def test_the_built_in_abs_is_right_or_refused():
+    def layer(q, k, v):
+        return st.attention(q, k, v, score=lambda x, b, h, i, j: x - abs(i - j))
 
-    inputs = (*make_qkv("cpu", 40, 90), 7)
+    inputs = make_qkv("cpu", 40, 90)
     try:
-        result = compiled(layer, dynamic=dynamic)(*inputs)
+        result = compiled(layer)(*inputs)
     except torch._dynamo.exc.TorchDynamoException as error:
-        assert "Put the traced value first" in str(error)  # noqa: PT017
-    else:
-        assert_same_bits(result, layer(*inputs))
+        # Later releases hide the call from the tracer.
+        if torch.__version__ >= "2.12" and "Write torch.abs(x)" in str(error):
+            return
+        raise
+    assert_same_bits(result, layer(*inputs))
 
 
 def test_captured_floats_may_change():

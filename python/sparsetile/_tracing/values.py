@@ -253,8 +253,8 @@ def table(array: Array) -> Table:
         raise InvalidArgument(f"table: array is of type {type(array).__name__}, expected an array")
     if getattr(array, "is_meta", False) and len(array.shape) == 0:
         raise InvalidArgument(
-            "torch.compile hid an operation between a number and a traced value. Put the traced "
-            "value first, as in `q - kv < n` for `n > q - kv`"
+            "torch.compile hid an operation on a traced value. Write torch.abs(x) for abs(x), and "
+            "likewise for other built-in functions"
         )
     return Table(array, (None,) * len(array.shape))
 
