@@ -4,7 +4,7 @@
 
 Both sides get the same threads, and the best of several runs counts. PyTorch is tried in several
 forms and chunk sizes. It gets float32 inputs and ready masks at no charge, and need not compute
-`lse`. The attention cases compile FlexAttention, which takes a C++ compiler and some minutes.
+`lse`. With one thread the attention cases also try FlexAttention, which takes a C++ compiler.
 """
 
 import argparse

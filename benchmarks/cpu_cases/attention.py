@@ -80,7 +80,9 @@ class Inputs:
             )
             yield rows.stop / TOKENS, sdpa(self.q[:, :, rows], k, v)[0].transpose(0, 1)
 
-    def flex(self, rule: Rule, heads: int | None) -> Form:
+    def flex(self, rule: Rule, heads: int | None) -> dict[str, Form]:
+        if torch.get_num_threads() > 1:
+            return {}  # PyTorch 2.11's threaded kernel corrupts the heap on the document mask.
         mask = create_block_mask(rule, None, heads, TOKENS, TOKENS, device="cpu")
         compiled = torch.compile(flex_attention, dynamic=False)
 
@@ -89,7 +91,7 @@ class Inputs:
             yield 1.0, out[0].transpose(0, 1)
 
         next(form())  # compiles
-        return form
+        return {"FlexAttention": form}
 
 
 def full() -> Contest:
@@ -107,7 +109,7 @@ def masked(rule: Rule, causal_documents: list[int] | None = None) -> Contest:
         forms["causal sdpa"] = inputs.documents(causal_documents, causal=True)
     for size in (256, 64, 128, 1024):
         forms[f"masked sdpa, chunks of {size}"] = inputs.chunked(allowed, size)
-    forms["FlexAttention"] = inputs.flex(rule, None)
+    forms |= inputs.flex(rule, None)
     mask = st.block_mask(rule, None, None, TOKENS, TOKENS, like=inputs.q)
     return inputs.contest(HEADS * int(allowed.sum()), mask, forms)
 
@@ -125,9 +127,7 @@ def random_blocks() -> Contest:
     blocks = torch.zeros(HEADS, side, side, dtype=torch.bool).scatter_(2, columns, True)
     forms = {
         "gather, then sdpa": partial(inputs.gathered, columns.transpose(0, 1)),
-        "FlexAttention": inputs.flex(
-            lambda _b, h, q, kv: blocks[h, q // BLOCK, kv // BLOCK], HEADS
-        ),
+        **inputs.flex(lambda _b, h, q, kv: blocks[h, q // BLOCK, kv // BLOCK], HEADS),
     }
     mask = st.BlockMask.from_blocks(blocks[None], TOKENS, TOKENS, block=BLOCK)
     return inputs.contest(columns.numel() * BLOCK**2, mask, forms)
