@@ -6,13 +6,13 @@
 #include "mla/index_lists.h"
 #include "sparsetile/error.h"
 #include "support/accuracy.h"
+#include "support/workspace.h"
 
 namespace sparsetile::test {
 namespace {
 
 using Limits = std::numeric_limits<std::int64_t>;
 
-constexpr std::size_t kWorkspaceGuardBytes = 256;
 /// Whole numbers up to this are exact in bfloat16.
 constexpr std::int64_t kLevels = 256;
 
@@ -163,21 +163,10 @@ void Call::run(const Arguments& in) {
 
 void Call::run_with_workspace(std::size_t bytes,
                               const std::function<void(const Context&)>& operation) {
-  Context context{.workspace_bytes = bytes};
-  gpu::Buffer workspace;
-  if (context.workspace_bytes > 0) {
-    // Aligned to 16 bytes and no more, as a caller's may be.
-    workspace = gpu::Buffer(0, 16 + context.workspace_bytes + kWorkspaceGuardBytes);
-    gpu::fill_bytes(0, workspace.data(), kPoison, workspace.bytes());
-    context.workspace = static_cast<char*>(workspace.data()) + 16;
-  }
-  operation(context);
+  const GuardedWorkspace workspace(bytes);
+  operation(workspace.context());
   fetch_results();
-  if (context.workspace_bytes == 0) return;
-  std::vector<unsigned char> guard(kWorkspaceGuardBytes);
-  gpu::copy_to_host(0, guard.data(),
-                    static_cast<char*>(context.workspace) + context.workspace_bytes, guard.size());
-  EXPECT_EQ(std::ranges::count(guard, kPoison), std::ssize(guard)) << "wrote past the workspace";
+  EXPECT_TRUE(workspace.is_intact()) << "wrote past the workspace";
 }
 
 void Call::fetch_results() {
