@@ -79,7 +79,6 @@ struct Problem {
   std::int64_t value_dim() const { return out.shape[3]; }
   // Of the first source.
   std::int64_t keys() const { return source.rows(); }
-  std::int64_t picks() const { return source.picks(); }
 };
 
 // The back ends. B, S and H are at least 1; N, K, P, the pages and the sequences may be 0.
