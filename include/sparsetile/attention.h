@@ -30,13 +30,20 @@ struct AttentionOptions {
   /// Query `i` stands at `q_offset + i`. The default is the BlockMask's if it has one, and else
   /// aligns each sequence's last query with its last key.
   QueryOffset q_offset{};
-  /// `[B + 1]` integers each, for the ragged form: where each sequence's rows begin.
+  /// `[B + 1]` integers each: where each sequence's rows begin in a flat `q`, and in flat keys.
   std::optional<Tensor> q_starts{};
   std::optional<Tensor> kv_starts{};
-  /// `[B]` integers, for the dense form: how many of each sequence's keys exist.
+  /// `[B]` integers, for dense or paged keys: how many of each sequence's keys exist.
   std::optional<Tensor> kv_lengths{};
   /// Makes a row's bits independent of the other rows of the call.
   bool batch_invariant = false;
+  /// `[B, P]` integers: each sequence's pages in order. It selects the paged form, and needs
+  /// `kv_lengths`. The keys of a page that does not exist are masked.
+  std::optional<Tensor> block_table{};
+  /// For e4m3 pages: one number or `[Hkv]`, of any floating type, by which the stored keys and
+  /// values are multiplied. The default is 1.
+  std::optional<Tensor> k_scale{};
+  std::optional<Tensor> v_scale{};
 };
 
 struct AttentionResult {
@@ -50,8 +57,10 @@ struct AttentionResult {
 ///
 ///   dense:   q [B, Lq, Hq, D]  k [B, Lkv, Hkv, D]  v [B, Lkv, Hkv, Dv]
 ///   ragged:  q [T, Hq, D]      k [N, Hkv, D]       v [N, Hkv, Dv]
+///   paged:   q either          k [pages, page_size, Hkv, D]  v [pages, page_size, Hkv, Dv]
 ///
-/// `Hq` is a multiple of `Hkv`, and `D` and `Dv` are from 1 to 576.
+/// `Hq` is a multiple of `Hkv`, and `D` and `Dv` are from 1 to 576. Pages have `q`'s type or are
+/// both e4m3.
 SPARSETILE_API void attention(const Tensor& q, const Tensor& k, const Tensor& v,
                               const AttentionResult& result, const AttentionOptions& options = {},
                               const Context& context = {});

@@ -10,6 +10,7 @@
 
 #include "attention/cpu_keys.h"
 #include "attention/cpu_masks.h"
+#include "core/errors.h"
 #include "cpu/threads.h"
 #include "cpu/totals.h"
 
@@ -166,6 +167,8 @@ void share_segments(const Problem& problem, const cpu::Kernels& kernels, const T
 }  // namespace
 
 void run_on_cpu(const Problem& problem) {
+  if (problem.paged())
+    fail<Unsupported>("attention", "block_table is given, expected none on the CPU");
   const cpu::Kernels& kernels = cpu::current_kernels();
   const int threads = cpu::thread_count();
   const Tasks tasks(problem, threads);

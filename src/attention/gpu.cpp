@@ -1,6 +1,7 @@
 #include <cstdint>
 
 #include "attention/plan.h"
+#include "core/errors.h"
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
 #include "mask/cuda.h"
@@ -9,6 +10,8 @@ namespace sparsetile::attn {
 namespace {
 
 Plan plan_for(const Problem& problem) {
+  if (problem.paged())
+    fail<Unsupported>("attention", "block_table is given, expected none on the GPU");
   return make_plan(problem, gpu::device_facts(problem.q.device.index));
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "attention/page_checks.h"
 #include "attention/problem.h"
 #include "core/checks.h"
 #include "core/tensor.h"
@@ -28,7 +29,8 @@ const Tensor* if_given(const std::optional<Tensor>& tensor) { return tensor ? &*
 /// A call, from its arguments to what the back ends take.
 class Call {
  public:
-  Call(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options)
+  Call(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
+       const attn::KeyRotation* rotation = nullptr)
       : options_(options),
         block_mask_(std::get_if<BlockMask>(&options.mask)),
         q_{"q", &q},
@@ -37,13 +39,21 @@ class Call {
         sink_{"sink", if_given(options.sink)},
         q_starts_{"q_starts", if_given(options.q_starts)},
         kv_starts_{"kv_starts", if_given(options.kv_starts)},
-        kv_lengths_{"kv_lengths", if_given(options.kv_lengths)} {
+        kv_lengths_{"kv_lengths", if_given(options.kv_lengths)},
+        block_table_{"block_table", if_given(options.block_table)},
+        k_scale_{"k_scale", if_given(options.k_scale)},
+        v_scale_{"v_scale", if_given(options.v_scale)} {
     check_types_and_ranks();
     problem_.q = batched(q);
-    problem_.k = batched(k);
-    problem_.v = batched(v);
+    problem_.k = paged() ? k : batched(k);
+    problem_.v = paged() ? v : batched(v);
     check_extents();
     add_batch();
+    if (paged()) attn::add_pages(kCheck, block_table_, problem_);
+    check_limit(k_, "keys", problem_.keys(), mask::kMaxLength);
+    problem_.k_scale = attn::checked_scale(kCheck, k_scale_, problem_);
+    problem_.v_scale = attn::checked_scale(kCheck, v_scale_, problem_);
+    if (rotation != nullptr) attn::add_rotation(kCheck, *rotation, problem_);
     add_logits();
     add_mask();
     const bool inherits =
@@ -96,6 +106,7 @@ class Call {
 
  private:
   bool ragged() const { return q_->rank() == 3; }
+  bool paged() const { return block_table_.tensor != nullptr; }
   bool on_cpu() const { return q_->device.type == DeviceType::kCpu; }
   bool has_rows() const { return element_count(leading(q_->shape)) > 0; }
   Tensor batched(const Tensor& tensor) const {
@@ -103,16 +114,26 @@ class Call {
   }
 
   void check_types_and_ranks() const {
-    for (const Argument& argument : {q_, k_, v_, sink_, q_starts_, kv_starts_, kv_lengths_}) {
+    for (const Argument& argument : {q_, k_, v_, sink_, q_starts_, kv_starts_, kv_lengths_,
+                                     block_table_, k_scale_, v_scale_}) {
       if (argument.tensor != nullptr) kCheck.view(argument, q_);
     }
     kCheck.floating(q_);
     if (q_->rank() != 3 && q_->rank() != 4) {
       kCheck.fail("q has shape {}, expected [B, Lq, Hq, D] or [T, Hq, D]", to_string(q_->shape));
     }
+    const bool quantised = k_->dtype == DType::kFloat8E4M3;
+    if (quantised && !paged()) {
+      kCheck.fail("k is {}, expected {} as q is; only pages, with a block_table, may be {}",
+                  to_string(k_->dtype), to_string(q_->dtype), to_string(k_->dtype));
+    }
     for (const Argument& argument : {k_, v_}) {
-      kCheck.dtype(argument, q_->dtype);
-      if (argument->rank() != q_->rank()) {
+      kCheck.dtype(argument, quantised ? k_->dtype : q_->dtype);
+      if (paged() && argument->rank() != 4) {
+        kCheck.fail("{} has shape {}, expected [num_pages, page_size, Hkv, D] with a block_table",
+                    argument.name, to_string(argument->shape));
+      }
+      if (!paged() && argument->rank() != q_->rank()) {
         kCheck.fail("{} has shape {}, expected {} as q has shape {}", argument.name,
                     to_string(argument->shape), ragged() ? "[N, Hkv, D]" : "[B, Lkv, Hkv, D]",
                     to_string(q_->shape));
@@ -122,15 +143,20 @@ class Call {
 
   void check_extents() const {
     const auto expect = [&](const Argument& argument, int axis, const Argument& source) {
-      constexpr std::array kExtents{"batch size", "length", "head count", "head size"};
-      const int own_axis = ragged() ? axis - 1 : axis;
-      if (own_axis >= 0 && argument->shape[own_axis] != source->shape[own_axis]) {
+      const std::array names{paged() ? "page count" : "batch size",
+                             paged() ? "page size" : "length", "head count", "head size"};
+      const auto extent = [&](const Argument& of) -> std::int64_t {
+        const int own_axis = axis - (4 - of->rank());
+        return own_axis < 0 ? 1 : of->shape[own_axis];
+      };
+      if (extent(argument) != extent(source)) {
         kCheck.fail("{} of shape {} has {} {}, expected {} as in {} of shape {}", argument.name,
-                    to_string(argument->shape), kExtents[axis], argument->shape[own_axis],
-                    source->shape[own_axis], source.name, to_string(source->shape));
+                    to_string(argument->shape), names[axis], extent(argument), extent(source),
+                    source.name, to_string(source->shape));
       }
     };
-    for (const int axis : {0, 3}) expect(k_, axis, q_);
+    if (!paged()) expect(k_, 0, q_);
+    expect(k_, 3, q_);
     for (const int axis : {0, 1, 2}) expect(v_, axis, k_);
     if (problem_.kv_heads() == 0 || problem_.heads() % problem_.kv_heads() != 0) {
       kCheck.fail(
@@ -146,7 +172,6 @@ class Call {
     }
     check_limit(q_, "heads", problem_.heads(), mask::kMaxHeads);
     check_limit(q_, "queries", problem_.queries(), mask::kMaxLength);
-    check_limit(k_, "keys", problem_.keys(), mask::kMaxLength);
   }
 
   static void check_limit(const Argument& argument, std::string_view what, std::int64_t value,
@@ -158,9 +183,15 @@ class Call {
 
   void add_batch() {
     mask::Batch& batch = problem_.batch;
-    batch = {problem_.q.shape[0], problem_.queries(), problem_.keys(),
+    batch = {problem_.q.shape[0], problem_.queries(), problem_.k.shape[1],
              options_.q_starts,   options_.kv_starts, options_.kv_lengths};
-    for (const Argument& starts : {q_starts_, kv_starts_}) {
+    if (paged() && batch.kv_starts) {
+      kCheck.fail("kv_starts is given with block_table, expected kv_lengths instead");
+    }
+    if (paged() && !batch.kv_lengths) {
+      kCheck.fail("kv_lengths is not given, expected it with block_table");
+    }
+    for (const Argument& starts : {q_starts_, paged() ? q_starts_ : kv_starts_}) {
       if (ragged() && starts.tensor == nullptr) {
         kCheck.fail("{} is not given, expected it with q of shape {}; or pass q as [B, Lq, Hq, D]",
                     starts.name, to_string(q_->shape));
@@ -175,12 +206,13 @@ class Call {
       if (q_starts_->rank() != 1 || q_starts_->shape[0] == 0) {
         kCheck.fail("q_starts has shape {}, expected [B + 1]", to_string(q_starts_->shape));
       }
-      kCheck.shape(kv_starts_, q_starts_->shape);
+      if (!paged()) kCheck.shape(kv_starts_, q_starts_->shape);
       batch.count = q_starts_->shape[0] - 1;
     }
     check_limit(ragged() ? q_starts_ : q_, "sequences", batch.count, mask::kMaxBatch);
     if (kv_lengths_.tensor == nullptr) return;
-    if (ragged()) kCheck.fail("kv_lengths is given with kv_starts, expected only one of them");
+    if (batch.kv_starts)
+      kCheck.fail("kv_lengths is given with kv_starts, expected only one of them");
     kCheck.integer(kv_lengths_);
     kCheck.shape(kv_lengths_, {batch.count});
   }
@@ -228,7 +260,9 @@ class Call {
       kCheck.fail("the mask was built on {0}, but q is on {1}: build it again on {1}",
                   to_string(given.lists.device), to_string(q_->device));
     }
-    if (!ragged() && (shape.queries != problem_.queries() || shape.keys != problem_.keys())) {
+    // A table may be wider than any sequence is long.
+    const bool other_keys = !paged() && shape.keys != problem_.keys();
+    if (!ragged() && (shape.queries != problem_.queries() || other_keys)) {
       kCheck.fail(
           "the mask was built for {} queries and {} keys, but the call has {} and {}: build it "
           "again for these lengths, or pass the mask function itself",
@@ -292,7 +326,11 @@ class Call {
     const Argument q{"q", &problem_.q};
     const Argument k{"k", &problem_.k};
     const Argument v{"v", &problem_.v};
-    kCheck.memory(std::array{q, k, v, sink_, q_starts_, kv_starts_, kv_lengths_, q_offsets, lists},
+    const auto& rotation = problem_.rotation;
+    const Argument frequencies{"frequencies", rotation ? &rotation->frequencies : nullptr};
+    const Argument places{"places", rotation ? &rotation->places : nullptr};
+    kCheck.memory(std::array{q, k, v, sink_, q_starts_, kv_starts_, kv_lengths_, q_offsets, lists,
+                             block_table_, k_scale_, v_scale_, frequencies, places},
                   results);
     if (block_mask_ != nullptr) mask::check_list_memory(kCheck, block_mask_->lists);
     if (problem_.mask != nullptr) mask::check_table_memory(kCheck, "mask", *problem_.mask, results);
@@ -303,6 +341,7 @@ class Call {
 
   void check_values(void* stream) const {
     const std::vector<mask::Sequence> all = mask::check_values(kCheck, problem_.batch, stream);
+    if (paged()) attn::check_page_numbers(kCheck, problem_, all, stream);
     if (block_mask_ == nullptr) return;
     const MaskShape& shape = block_mask_->shape;
     for (std::size_t b = 0; b < all.size(); ++b) {
@@ -316,7 +355,7 @@ class Call {
 
   const AttentionOptions& options_;
   const BlockMask* block_mask_;
-  Argument q_, k_, v_, sink_, q_starts_, kv_starts_, kv_lengths_;
+  Argument q_, k_, v_, sink_, q_starts_, kv_starts_, kv_lengths_, block_table_, k_scale_, v_scale_;
   attn::Problem problem_;
   std::optional<mask::Layout> layout_;
   /// Set if the call builds the lists itself.
@@ -341,6 +380,23 @@ std::size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Te
                                       const AttentionResult& result,
                                       const AttentionOptions& options) {
   Call call(q, k, v, options);
+  call.add_result(result);
+  return call.workspace_bytes();
+}
+
+void attn::rotated_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                             const KeyRotation& rotation, const AttentionResult& result,
+                             const AttentionOptions& options, const Context& context) {
+  Call call(q, k, v, options, &rotation);
+  call.add_result(result);
+  call.run(context);
+}
+
+std::size_t attn::rotated_attention_workspace_bytes(const Tensor& q, const Tensor& k,
+                                                    const Tensor& v, const KeyRotation& rotation,
+                                                    const AttentionResult& result,
+                                                    const AttentionOptions& options) {
+  Call call(q, k, v, options, &rotation);
   call.add_result(result);
   return call.workspace_bytes();
 }

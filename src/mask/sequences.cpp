@@ -16,14 +16,16 @@ std::vector<Sequence> sequences(const Batch& batch) {
   std::int64_t q_end = batch.ragged() ? read(*batch.q_starts, 0, 0, batch.queries) : 0;
   for (std::int64_t b = 0; b < batch.count; ++b) {
     Sequence& one = all[b];
+    one.queries = batch.queries;
     if (batch.ragged()) {
       one.q_begin = q_end;
       q_end = read(*batch.q_starts, b + 1, q_end, batch.queries);
       one.queries = q_end - one.q_begin;
+    }
+    if (batch.kv_starts) {
       one.kv_begin = read(*batch.kv_starts, b, 0, batch.keys);
       one.keys = read(*batch.kv_starts, b + 1, one.kv_begin, batch.keys) - one.kv_begin;
     } else {
-      one.queries = batch.queries;
       one.keys = batch.kv_lengths ? read(*batch.kv_lengths, b, 0, batch.keys) : batch.keys;
     }
     one.q_offset = batch.q_offsets ? read(*batch.q_offsets, b, -kMaxLength, kMaxLength)

@@ -12,12 +12,12 @@ namespace sparsetile::mask {
 /// How a call's rows fall into sequences. The arrays hold integers of either type, never trusted.
 struct Batch {
   std::int64_t count = 0;
-  /// Of each sequence in the dense form, and of all together in the ragged one.
+  /// Of all sequences together where there are starts, and else of each.
   std::int64_t queries = 0;
   std::int64_t keys = 0;
-  std::optional<Tensor> q_starts{};    // [count + 1]; with kv_starts, the ragged form
-  std::optional<Tensor> kv_starts{};   // [count + 1]
-  std::optional<Tensor> kv_lengths{};  // [count]
+  std::optional<Tensor> q_starts{};    // [count + 1]
+  std::optional<Tensor> kv_starts{};   // [count + 1]; only with q_starts
+  std::optional<Tensor> kv_lengths{};  // [count]; not with kv_starts
   /// With neither of these, a sequence's last query stands at its last key.
   std::optional<Tensor> q_offsets{};  // [count]
   std::optional<std::int64_t> q_offset{};
@@ -25,7 +25,7 @@ struct Batch {
   bool ragged() const { return q_starts.has_value(); }
 };
 
-/// One sequence, clamped to what exists. In the dense form it begins at row 0.
+/// One sequence, clamped to what exists. Without starts it begins at row 0.
 struct Sequence {
   std::int64_t q_begin = 0;
   std::int64_t queries = 0;

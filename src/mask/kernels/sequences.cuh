@@ -25,6 +25,8 @@ ST_DEVICE DeviceSequence sequence_at(const DeviceBatch& batch, i32 b, i32 q_begi
   DeviceSequence one{q_begin, batch.queries, 0, batch.keys, batch.q_offset};
   if (batch.q_starts.data != nullptr) {
     one.queries = read_clamped(batch.q_starts, b + 1, q_begin, batch.queries) - q_begin;
+  }
+  if (batch.kv_starts.data != nullptr) {
     one.kv_begin = read_clamped(batch.kv_starts, b, 0, batch.keys);
     one.keys = read_clamped(batch.kv_starts, b + 1, one.kv_begin, batch.keys) - one.kv_begin;
   } else if (batch.kv_lengths.data != nullptr) {
