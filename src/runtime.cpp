@@ -13,13 +13,24 @@
 namespace sparsetile {
 namespace {
 
+CardInfo describe(const gpu::Card& card) {
+  CardInfo info;
+  info.name = card.name;
+  info.architecture = card.real.architecture;
+  info.multiprocessors = card.real.multiprocessors;
+  info.memory_bytes = card.memory_bytes;
+  info.supported = !card.refusal;
+  if (info.supported) {
+    info.planned_architecture = card.planned.architecture;
+    info.path = gpu::path_name(info.planned_architecture);
+    info.forced = info.planned_architecture != gpu::plan_card(card.real, {}, {}).architecture;
+  }
+  return info;
+}
+
 void describe_cards(CudaInfo& cuda) {
   for (const gpu::Card& card : gpu::cards()) {
-    cuda.cards.push_back({.name = card.name,
-                          .architecture = card.facts.architecture,
-                          .multiprocessors = card.facts.multiprocessors,
-                          .memory_bytes = card.memory_bytes,
-                          .supported = card.facts.architecture == gpu::kHopper});
+    cuda.cards.push_back(describe(card));
   }
   if (std::none_of(cuda.cards.begin(), cuda.cards.end(), std::mem_fn(&CardInfo::supported))) {
     gpu::device_facts(0);  // Throws what a call would.
@@ -29,6 +40,10 @@ void describe_cards(CudaInfo& cuda) {
 void describe_compiler(CudaInfo& cuda) {
   cuda.nvrtc_version = to_string(gpu::nvrtc().version);
   cuda.nvrtc_path = gpu::nvrtc().path.string();
+  const auto card = std::ranges::find_if(cuda.cards, &CardInfo::supported);
+  if (card != cuda.cards.end()) {
+    gpu::require_compiler({card->planned_architecture, card->architecture});
+  }
 }
 
 CudaInfo cuda_info() {
@@ -37,9 +52,9 @@ CudaInfo cuda_info() {
   if (const gpu::CudaVersion version = gpu::driver_version(); version.major > 0) {
     cuda.driver_version = to_string(version);
   }
-  for (const auto describe : {describe_cards, describe_compiler}) {
+  for (const auto describe_part : {describe_cards, describe_compiler}) {
     try {
-      describe(cuda);
+      describe_part(cuda);
     } catch (const Error& error) {
       const std::string_view message = error.what();
       if (cuda.reason.empty()) {
@@ -49,6 +64,22 @@ CudaInfo cuda_info() {
   }
   cuda.available = cuda.reason.empty();
   return cuda;
+}
+
+gpu::Target precompile_target(std::string_view architecture) {
+  if (architecture.empty()) {
+    const std::vector<CardInfo> cards = cuda_info().cards;
+    const auto card = std::ranges::find_if(cards, &CardInfo::supported);
+    if (card == cards.end()) return gpu::target_for(gpu::kHopper);
+    return {card->planned_architecture, card->architecture};
+  }
+  const std::optional<int> card = gpu::parse_architecture(architecture);
+  if (!card || *card < gpu::kArchitectures[0]) {
+    fail<Unsupported>("precompile",
+                      "the architecture is '{}', expected sm_80 or newer, such as sm_89 or sm_90a",
+                      architecture);
+  }
+  return gpu::target_for(*card);
 }
 
 }  // namespace
@@ -64,17 +95,14 @@ void set_threads(int threads) { cpu::set_threads(threads); }
 
 int precompile(std::string_view architecture,
                const std::function<void(const PrecompileProgress&)>& progress) {
-  if (architecture != gpu::kHopperTarget) {
-    fail<Unsupported>("precompile", "the architecture is '{}', expected {}", architecture,
-                      gpu::kHopperTarget);
-  }
+  const gpu::Target target = precompile_target(architecture);
   if (gpu::cache_folder().empty()) {
     fail<DeviceError>("precompile", "there is no cache folder; set SPARSETILE_CACHE_DIR or HOME");
   }
-  const std::vector<gpu::KernelSpec> specs = gpu::tuned_kernels();
+  const std::vector<gpu::KernelSpec> specs = gpu::tuned_kernels(target.planned);
   const int total = static_cast<int>(specs.size());
   int done = 0;
-  gpu::compile_all(specs, architecture, [&](const auto& spec, const gpu::CompiledKernel& kernel) {
+  gpu::compile_all(specs, target, [&](const auto& spec, const gpu::CompiledKernel& kernel) {
     if (kernel.store_error) {
       fail<DeviceError>("precompile", "cannot write to the cache folder {}: {}",
                         gpu::cache_folder().string(), kernel.store_error.message());

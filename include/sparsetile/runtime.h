@@ -27,6 +27,13 @@ struct CardInfo {
   std::size_t memory_bytes = 0;
   /// Whether the library has kernels for this card.
   bool supported = false;
+  /// The kernels in use: "hopper" or "portable". Empty if the card is not supported.
+  std::string path;
+  /// The architecture that calls plan for: the card's own, its nearest relative, or the one that
+  /// SPARSETILE_ARCH names.
+  int planned_architecture = 0;
+  /// Whether SPARSETILE_ARCH makes it run as another card.
+  bool forced = false;
 };
 
 struct CudaInfo {
@@ -67,9 +74,11 @@ struct PrecompileProgress {
 };
 
 /// Compiles the kernels of the tuned shapes into the disk cache, and returns how many there are.
-/// Needs NVRTC but no GPU. `progress` is called on the calling thread, once for each kernel.
+/// Needs NVRTC but no GPU. `architecture` is a card's, such as "sm_89"; by default that of this
+/// machine's first supported card, or else "sm_90a". SPARSETILE_ARCH applies as it does to calls.
+/// `progress` is called on the calling thread, once for each kernel.
 /// Throws DeviceError when NVRTC is missing or the cache cannot be written.
-SPARSETILE_API int precompile(std::string_view architecture = "sm_90a",
+SPARSETILE_API int precompile(std::string_view architecture = {},
                               const std::function<void(const PrecompileProgress&)>& progress = {});
 
 }  // namespace sparsetile

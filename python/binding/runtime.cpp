@@ -13,7 +13,7 @@ namespace sparsetile {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CpuInfo, threads, simd_target)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CardInfo, name, architecture, multiprocessors, memory_bytes,
-                                   supported)
+                                   supported, path, planned_architecture, forced)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CudaInfo, available, reason, driver_version, nvrtc_version,
                                    nvrtc_path, cache_dir, cards)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Info, cpu, cuda)

@@ -48,7 +48,7 @@ const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& 
   return of_variant.emplace(functions, make_attend_kernel(variant, functions)).first->second;
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels() {
+std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
   std::vector<gpu::KernelSpec> specs{schedule_kernel()};
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const auto& [head_dim, value_dim] :

@@ -4,13 +4,18 @@
 
 namespace sparsetile::gpu {
 
-std::vector<KernelSpec> tuned_kernels() {
+std::vector<KernelSpec> tuned_kernels(int architecture) {
   std::set<KernelSpec> distinct;
-  for (const auto& family : {mla::tuned_kernels(), attn::tuned_kernels(), indexer::tuned_kernels(),
-                             layout::tuned_kernels(), mask::tuned_kernels(), merge::tuned_kernels(),
-                             pages::tuned_kernels()}) {
+  const auto add = [&](const std::vector<KernelSpec>& family) {
     distinct.insert(family.begin(), family.end());
-  }
+  };
+  add(attn::tuned_kernels(architecture));
+  add(indexer::tuned_kernels(architecture));
+  add(layout::tuned_kernels());
+  add(mask::tuned_kernels());
+  add(merge::tuned_kernels());
+  add(mla::tuned_kernels(architecture));
+  add(pages::tuned_kernels());
   return {distinct.begin(), distinct.end()};
 }
 

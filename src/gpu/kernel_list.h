@@ -7,17 +7,18 @@
 namespace sparsetile {
 
 // Each family lists the variants that its tuned shapes use, for `precompile` and the spill check.
+// Those whose variants differ among cards take one of gpu::kArchitectures.
 namespace mla {
-std::vector<gpu::KernelSpec> tuned_kernels();
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture);
 }
 namespace attn {
-std::vector<gpu::KernelSpec> tuned_kernels();
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture);
 }
 namespace pages {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
 namespace indexer {
-std::vector<gpu::KernelSpec> tuned_kernels();
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture);
 }
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
@@ -31,7 +32,7 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 
 namespace gpu {
 /// Those of every family, each once.
-std::vector<KernelSpec> tuned_kernels();
+std::vector<KernelSpec> tuned_kernels(int architecture);
 }  // namespace gpu
 
 }  // namespace sparsetile

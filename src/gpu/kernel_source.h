@@ -6,7 +6,7 @@
 
 namespace sparsetile::gpu {
 
-/// The translation unit that defines the spec's entry point.
-std::string kernel_source(const KernelSpec& spec);
+/// The translation unit that defines the spec's entry point for a planned architecture.
+std::string kernel_source(const KernelSpec& spec, int architecture);
 
 }  // namespace sparsetile::gpu

@@ -8,16 +8,41 @@
 
 namespace sparsetile::gpu {
 
-/// What a plan may know of a card.
+/// The architectures that have kernels, as compute capabilities times ten. Every other card plans
+/// as one of them. Hopper has kernels of its own, and the rest share the portable ones.
+inline constexpr int kArchitectures[] = {80, 86, 89, 90, 100, 120};
+/// The first with FP8 instructions.
+inline constexpr int kAda = 89;
+inline constexpr int kHopper = 90;
+
+/// The most dynamic shared memory that a block has on one of kArchitectures.
+constexpr int shared_bytes_of(int architecture) {
+  if (architecture == 80) return 163 * 1024;
+  return (architecture == kHopper || architecture == 100 ? 227 : 99) * 1024;
+}
+
+/// What a plan may know of a card. Under SPARSETILE_ARCH it describes the card that is imitated.
 struct DeviceFacts {
-  /// Compute capability times ten: 90 on an H100.
+  /// One of kArchitectures. Kernels see it as ST_ARCH.
   int architecture = 0;
   int multiprocessors = 0;
   /// The most dynamic shared memory that one block can have.
   int shared_bytes = 0;
+
+  /// Whether Hopper's kernels run, and not the portable ones.
+  constexpr bool is_hopper() const { return architecture == kHopper; }
+
+  /// How many blocks one multiprocessor holds, if their registers fit too.
+  constexpr int resident_blocks(int threads, int block_shared_bytes) const {
+    constexpr int kReservedBytes = 1024;  // The driver's share of each block.
+    const bool is_large = architecture == 80 || architecture == kHopper || architecture == 100;
+    const int by_threads = (is_large ? 2048 : 1536) / threads;
+    const int by_memory = (shared_bytes + kReservedBytes) / (block_shared_bytes + kReservedBytes);
+    return by_threads < by_memory ? by_threads : by_memory;
+  }
 };
 
-/// Throws DeviceError, with the reason, when there is no such card.
+/// Throws, with the reason, when there is no such card or it cannot run the kernels.
 const DeviceFacts& device_facts(int device);
 
 /// One compiled variant: a kernel that passes its only parameter to a device function.
@@ -49,7 +74,7 @@ struct Grid {
   std::int64_t blocks = 1;
   /// Dynamic shared memory, which starts on a 1,024-byte boundary.
   int shared_bytes = 0;
-  /// Hides the launch behind the kernel before it; see device/ptx/grid.cuh.
+  /// Hides the launch behind the kernel before it; see device/ptx/grid.cuh. Ignored before Hopper.
   bool starts_early = false;
 };
 

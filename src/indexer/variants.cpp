@@ -53,7 +53,7 @@ const gpu::KernelSpec& selection_kernel(bool packed) {
   return specs[packed ? 1 : 0];
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels() {
+std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
   return {scoring_kernel({DType::kFloat8E4M3, 1, 32}), scoring_kernel({DType::kFloat8E4M3, 1, 64}),
           scoring_kernel({DType::kBFloat16, 2, 64}), filling_kernel(), selection_kernel(true)};
 }

@@ -59,7 +59,7 @@ std::vector<gpu::KernelSpec> kernels_for(const Variant& variant) {
   return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join_few, set.join_many};
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels() {
+std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
   const Variant shapes[] = {{.head_dim = 576},
                             {.head_dim = 512},
                             {.dtype = DType::kFloat16, .head_dim = 576},

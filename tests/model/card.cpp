@@ -12,6 +12,7 @@
 #include "compiler.h"
 #include "core/errors.h"
 #include "core/tensor.h"
+#include "gpu/architecture.h"
 #include "gpu/memory.h"
 #include "gpu/tensor_map.h"
 #include "model.h"
@@ -85,16 +86,19 @@ Info info() {
   const gpu::DeviceFacts& facts = gpu::device_facts(0);
   Info result;
   result.cuda.available = true;
-  result.cuda.cards.push_back({"Host model", facts.architecture, facts.multiprocessors, 0, true});
+  result.cuda.cards.push_back({"Host model", gpu::kHopper, facts.multiprocessors, 0, true,
+                               std::string(gpu::path_name(facts.architecture)), facts.architecture,
+                               !facts.is_hopper()});
   return result;
 }
 
 namespace gpu {
 
 const DeviceFacts& device_facts(int device) {
-  static const DeviceFacts facts{
-      90, static_cast<int>(number_from_environment("SPARSETILE_MODEL_MULTIPROCESSORS", 2)),
-      model::kMaxSharedBytes};
+  static const DeviceFacts facts = plan_card(
+      {kHopper, static_cast<int>(number_from_environment("SPARSETILE_MODEL_MULTIPROCESSORS", 2)),
+       model::kMaxSharedBytes},
+      forced_architecture(), "the model");
   if (device != 0) fail<DeviceError>("device", "there is no card {}: the model has one", device);
   return facts;
 }
@@ -109,23 +113,21 @@ DeviceScope::~DeviceScope() {
 }
 
 const Kernel& load_kernel(const KernelSpec& spec, int device) {
-  device_facts(device);
+  const int architecture = device_facts(device).architecture;
   if (spec.threads < 1 || spec.threads > model::kMaxThreads || spec.threads % model::kLanes != 0) {
     fail<DeviceError>("load_kernel", "{} threads are not 1 to 32 whole warps", spec.threads);
   }
   const std::scoped_lock lock(card().mutex);
   auto& kernels = card().kernels;
-  if (!kernels.contains(spec)) kernels.emplace(spec, Kernel{spec, model::compile_for_host(spec)});
+  if (!kernels.contains(spec)) {
+    kernels.emplace(spec, Kernel{spec, model::compile_for_host(spec, architecture)});
+  }
   return kernels.at(spec);
 }
 
 void launch(const Kernel& kernel, const Grid& grid, const void* params, void* /*stream*/) {
   require_scope("launch");
-  if (grid.blocks < 0 || grid.blocks > INT32_MAX || grid.shared_bytes < 0 ||
-      grid.shared_bytes > model::kMaxSharedBytes) {
-    fail<DeviceError>("launch", "the card cannot run {} blocks with {} bytes of shared memory",
-                      grid.blocks, grid.shared_bytes);
-  }
+  check_grid(grid, device_facts(0));
   const std::scoped_lock lock(card().mutex);
   std::vector<int> order(grid.blocks);
   std::iota(order.begin(), order.end(), 0);
@@ -198,6 +200,9 @@ void synchronize(int device, void* /*stream*/) { device_facts(device); }
 device::TensorMap make_tensor_map(const Tensor& tensor, const Dims& box, Swizzle swizzle) {
   constexpr std::string_view kOperation = "make_tensor_map";
   require_scope(kOperation);
+  if (device_facts(0).architecture < kHopper) {
+    fail<DeviceError>(kOperation, "sm_{} has no tensor maps", device_facts(0).architecture);
+  }
   if (!fits_tensor_map(tensor) || tensor.rank() != model::TensorLayout::kRank ||
       box.rank() != tensor.rank()) {
     fail<DeviceError>(kOperation, "shape {}, strides {} and box {} do not fit five dimensions",

@@ -51,9 +51,9 @@ class Scratch {
 
 }  // namespace
 
-EntryPoint compile_for_host(const gpu::KernelSpec& spec) {
+EntryPoint compile_for_host(const gpu::KernelSpec& spec, int architecture) {
   const Scratch scratch;
-  std::ofstream(scratch / "kernel.cpp") << gpu::kernel_source(spec);
+  std::ofstream(scratch / "kernel.cpp") << gpu::kernel_source(spec, architecture);
   // The preprocessed text is the key, so an edit to any header rebuilds just the kernels with it.
   scratch.run_compiler(spec, "-E -fno-working-directory kernel.cpp -o kernel.ii");
   const std::string key = scratch.read("kernel.ii") + SPARSETILE_MODEL_COMPILER;

@@ -51,7 +51,7 @@ TEST_F(CompileTest, KeepsVariantsAndTargetsApart) {
   compile(adding_kernel(1), kHopperTarget);
   EXPECT_FALSE(compile(adding_kernel(2), kHopperTarget).was_cached);
   EXPECT_FALSE(compile(narrow, kHopperTarget).was_cached);
-  EXPECT_FALSE(compile(adding_kernel(1), "sm_80").was_cached);
+  EXPECT_FALSE(compile(adding_kernel(1), {80, 80}).was_cached);
 }
 
 TEST_F(CompileTest, RepairsADamagedEntry) {
@@ -122,13 +122,13 @@ TEST_F(CompileTest, PrecompileRefusesAnUnwritableCache) {
 
 TEST(Precompile, RefusesOtherArchitectures) {
   EXPECT_THAT([] { precompile("sm_70"); },
-              ThrowsMessage<Unsupported>(HasSubstr("'sm_70', expected sm_90a")));
+              ThrowsMessage<Unsupported>(HasSubstr("'sm_70', expected sm_80 or newer")));
 }
 
 // Uses the user's cache, whose entries keep the report, so only changed kernels cost time.
 TEST(TunedKernels, PrecompileAndStayInRegisters) {
   SKIP_WITHOUT_NVRTC();
-  const std::vector<KernelSpec> specs = tuned_kernels();
+  const std::vector<KernelSpec> specs = tuned_kernels(kHopper);
   int reports = 0;
   const int total = precompile("sm_90a", [&](const PrecompileProgress& progress) {
     EXPECT_EQ(progress.kernel, specs.at(reports).function);

@@ -8,7 +8,6 @@
 namespace sparsetile::test {
 namespace {
 
-constexpr int kHopper = 90;
 constexpr int kCpuProcessors = 4;
 /// No card has so few multiprocessors.
 constexpr int kModelProcessors = 8;
@@ -16,8 +15,8 @@ constexpr int kModelProcessors = 8;
 /// Empty when the GPU works.
 std::string why_no_gpu() {
   try {
-    const int architecture = gpu::device_facts(0).architecture;
-    return architecture == kHopper ? "" : "no kernels for sm_" + std::to_string(architecture);
+    gpu::device_facts(0);
+    return "";
   } catch (const Error& error) {
     return error.what();
   }

@@ -57,8 +57,8 @@ inline constexpr std::array<indexer::Variant, 6> kIndexerVariants{{
     {DType::kFloat16, 4, 64},
 }};
 
-/// Every kernel that the tests of the operations can launch.
-inline std::vector<gpu::KernelSpec> test_kernels() {
+/// Every kernel that the tests of the operations can launch on one of gpu::kArchitectures.
+inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   std::vector<gpu::KernelSpec> kernels;
   const auto add = [&](const std::vector<gpu::KernelSpec>& more) {
     kernels.insert(kernels.end(), more.begin(), more.end());
@@ -67,7 +67,7 @@ inline std::vector<gpu::KernelSpec> test_kernels() {
   for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant));
   for (const indexer::Variant& variant : kIndexerVariants) add({indexer::scoring_kernel(variant)});
   add({indexer::selection_kernel(false)});
-  add(indexer::tuned_kernels());
+  add(indexer::tuned_kernels(architecture));
   add(attn::kernels());
   add(merge::tuned_kernels());
   add(layout::tuned_kernels());

@@ -4,8 +4,6 @@
 #include <atomic>
 #include <utility>
 
-#include "gpu/compile.h"
-
 namespace sparsetile::gpu {
 namespace {
 
@@ -22,10 +20,16 @@ Card describe_card(int device) {
   cuda.device_name(name.data(), name.size() - 1, card.handle);
   card.name = name.data();
   cuda.device_memory(&card.memory_bytes, card.handle);
-  card.facts.architecture = attribute(DeviceAttribute::kCapabilityMajor) * 10 +
-                            attribute(DeviceAttribute::kCapabilityMinor);
-  card.facts.multiprocessors = attribute(DeviceAttribute::kMultiprocessors);
-  card.facts.shared_bytes = attribute(DeviceAttribute::kMaxSharedBytesOptIn);
+  card.real.architecture = attribute(DeviceAttribute::kCapabilityMajor) * 10 +
+                           attribute(DeviceAttribute::kCapabilityMinor);
+  card.real.multiprocessors = attribute(DeviceAttribute::kMultiprocessors);
+  card.real.shared_bytes = attribute(DeviceAttribute::kMaxSharedBytesOptIn);
+  try {
+    card.planned =
+        plan_card(card.real, forced_architecture(), fmt::format("cuda:{} ({})", device, card.name));
+  } catch (const Error&) {
+    card.refusal = std::current_exception();
+  }
   return card;
 }
 
@@ -70,11 +74,8 @@ const std::vector<Card>& cards() {
 
 const DeviceFacts& device_facts(int device) {
   const Card& card = card_at(device);
-  if (card.facts.architecture != kHopper) {
-    fail<Unsupported>("cuda", "cuda:{} ({}) is an sm_{} card, expected sm_{} such as an H100",
-                      device, card.name, card.facts.architecture, kHopper);
-  }
-  return card.facts;
+  if (card.refusal) std::rethrow_exception(card.refusal);
+  return card.planned;
 }
 
 DeviceScope::DeviceScope(int device) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <string>
 #include <vector>
 
+#include "gpu/architecture.h"
 #include "gpu/cuda/driver.h"
 #include "gpu/launch.h"
 
@@ -14,7 +16,14 @@ struct Card {
   int handle = 0;
   std::string name;
   std::size_t memory_bytes = 0;
-  DeviceFacts facts;
+  /// As the driver reports it.
+  DeviceFacts real;
+  /// As plans see it, unless there is a refusal.
+  DeviceFacts planned;
+  /// Why calls cannot use it.
+  std::exception_ptr refusal;
+
+  Target target() const { return {planned.architecture, real.architecture}; }
 };
 
 /// Every visible card, supported or not. Creates no context. Throws as `driver` does.

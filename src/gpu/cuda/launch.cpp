@@ -1,7 +1,6 @@
 #include "gpu/launch.h"
 
 #include <atomic>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -28,20 +27,22 @@ class Kernel {
 
   void* function() const { return function_; }
   int threads() const { return threads_; }
+  const DeviceFacts& facts() const { return facts_; }
 
  private:
   void load(const KernelSpec& spec, int device) {
     const DeviceScope scope(device);
     const SetUpScope set_up;
     const Driver& cuda = driver();
-    cubin_ = compile(spec, kHopperTarget).image.cubin;
+    facts_ = device_facts(device);
+    cubin_ = compile(spec, cards()[device].target()).image.cubin;
     void* module = nullptr;
     cuda.load_module(&module, cubin_.data());
     cuda.find_function(&function_, module, spec.name.c_str());
     int static_bytes = 0;
     cuda.function_attribute(&static_bytes, FunctionAttribute::kStaticSharedBytes, function_);
     cuda.set_function_attribute(function_, FunctionAttribute::kMaxDynamicSharedBytes,
-                                device_facts(device).shared_bytes - static_bytes);
+                                facts_.shared_bytes - static_bytes);
     threads_ = spec.threads;
   }
 
@@ -51,6 +52,7 @@ class Kernel {
   std::string cubin_;
   void* function_ = nullptr;
   int threads_ = 0;
+  DeviceFacts facts_;
 };
 
 namespace {
@@ -85,19 +87,16 @@ const Kernel& load_kernel(const KernelSpec& spec, int device) {
 }
 
 void launch(const Kernel& kernel, const Grid& grid, const void* params, void* stream) {
-  constexpr std::int64_t kMaxBlocks = std::numeric_limits<std::int32_t>::max();
-  if (grid.blocks < 0 || grid.blocks > kMaxBlocks) {
-    fail<Unsupported>("cuda", "a launch of {} blocks, expected at most {}", grid.blocks,
-                      kMaxBlocks);
-  }
+  check_grid(grid, kernel.facts());
   if (grid.blocks > 0) {
     static constexpr LaunchAttribute kEarly{LaunchAttribute::kProgrammaticStreamSerialization, {1}};
+    const bool early = grid.starts_early && kernel.facts().architecture >= kHopper;
     const LaunchConfig config{.grid = {static_cast<unsigned>(grid.blocks), 1, 1},
                               .block = {static_cast<unsigned>(kernel.threads()), 1, 1},
                               .shared_bytes = static_cast<unsigned>(grid.shared_bytes),
                               .stream = stream,
                               .attributes = &kEarly,
-                              .attribute_count = grid.starts_early ? 1U : 0U};
+                              .attribute_count = early ? 1U : 0U};
     driver().launch(&config, kernel.function(), &params, nullptr);
   }
 }

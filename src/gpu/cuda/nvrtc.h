@@ -17,6 +17,8 @@ struct Nvrtc {
   CudaVersion version{};
   std::filesystem::path path{};
 
+  Symbol<int*> architecture_count{library, "nvrtcGetNumSupportedArchs"};
+  Symbol<int*> architectures{library, "nvrtcGetSupportedArchs"};
   // Program, source, its name, the number of headers, their texts, their names.
   Symbol<Program*, const char*, const char*, int, Texts, Texts> create{library,
                                                                        "nvrtcCreateProgram"};
