@@ -69,6 +69,8 @@ struct Thread {
   std::vector<AsyncCopy> copies;
   /// The number of copies that came before `copies`, and have landed.
   std::size_t landed_copies = 0;
+  /// For each group that no wait has covered, the number of copies up to its end.
+  std::vector<std::size_t> copy_groups;
   std::vector<std::function<void()>> tensor_stores;
   bool must_wait_for_stores = false;
 };

@@ -124,6 +124,22 @@ void wait_for_copies() {
   land_copies(thread, thread.landed_copies + thread.copies.size());
 }
 
+void commit_copies() {
+  Thread& thread = running_block().thread();
+  thread.copy_groups.push_back(thread.landed_copies + thread.copies.size());
+}
+
+void wait_for_copy_groups(int pending_groups) {
+  Block& block = running_block();
+  Thread& thread = block.thread();
+  if (std::ssize(thread.copy_groups) <= pending_groups) return;
+  const auto end = thread.copy_groups.end() - pending_groups;
+  const std::size_t total = end[-1];
+  thread.copy_groups.erase(thread.copy_groups.begin(), end);
+  if (total > thread.landed_copies) block.scheduler.await_engine();
+  land_copies(thread, total);
+}
+
 void prefetch(const void* address) { check_global("prefetch", address, 1); }
 
 void tensor_load(u32 target, const device::TensorMap& map, const int* origin, u32 barrier) {

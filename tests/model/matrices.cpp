@@ -1,4 +1,4 @@
-// 16-bit numbers, ldmatrix, stmatrix and wgmma.
+// 16-bit numbers, ldmatrix, stmatrix, mma.sync and wgmma.
 
 #include <algorithm>
 #include <cmath>
@@ -31,6 +31,15 @@ const float* values_of(Half type) {
     return values;
   }();
   return tables[type == Half::kBFloat16 ? 0 : 1].data();
+}
+
+const float* e4m3_values() {
+  static const auto values = [] {
+    std::array<float, 256> table{};
+    for (int bits = 0; bits < 256; ++bits) table[bits] = e4m3_to_float(bits);
+    return table;
+  }();
+  return values.data();
 }
 
 struct Descriptor {
@@ -83,11 +92,7 @@ void read_operand(const Operand& operand, Half type, u32 first, u32 count, Panel
 
 /// As read_operand, for e4m3 numbers, which are always K-major.
 void read_e4m3_operand(const Operand& operand, u32 first, u32 count, Panel& panel) {
-  static const auto values = [] {
-    std::array<float, 256> table{};
-    for (int bits = 0; bits < 256; ++bits) table[bits] = e4m3_to_float(bits);
-    return table;
-  }();
+  const float* values = e4m3_values();
   const Block& block = running_block();
   const Descriptor at = decode(operand.descriptor);
   for (u32 mn = first; mn < first + count; ++mn) {
@@ -99,16 +104,39 @@ void read_e4m3_operand(const Operand& operand, u32 first, u32 count, Panel& pane
   }
 }
 
-// In both register fragments, pair p of lane l is row l / 4 + 8 * (p % 2), and columns
-// 8 * (p / 2) + 2 * (l % 4) and the next.
-void read_a_registers(const Product& product, Panel& a) {
-  const float* values = values_of(product.form.type);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int pair = 0; pair < 4; ++pair) {
-      const int row = lane / 4 + 8 * (pair % 2);
-      const int k = 8 * (pair / 2) + 2 * (lane % 4);
-      a[k][row] = values[product.a_registers[lane][pair] & 0xFFFF];
-      a[k + 1][row] = values[product.a_registers[lane][pair] >> 16];
+/// Spreads a register over the summed dimension, along which it is the `word`th.
+void unpack(u32 bits, Half type, bool e4m3, int word, int mn, Panel& panel) {
+  if (e4m3) {
+    for (int i = 0; i < 4; ++i) panel[4 * word + i][mn] = e4m3_values()[bits >> 8 * i & 0xFF];
+  } else {
+    for (int i = 0; i < 2; ++i) panel[2 * word + i][mn] = values_of(type)[bits >> 16 * i & 0xFFFF];
+  }
+}
+
+// In A and in the accumulators, register or pair p of lane l is in row l / 4 + 8 * (p % 2), of
+// which it is number 4 * (p / 2) + l % 4.
+void read_a_registers(Half type, bool e4m3, int lane, const u32* registers, Panel& a) {
+  for (int p = 0; p < 4; ++p) {
+    unpack(registers[p], type, e4m3, 4 * (p / 2) + lane % 4, lane / 4 + 8 * (p % 2), a);
+  }
+}
+
+/// Sixteen rows of a * b, into each lane's accumulators.
+void multiply_panels(const Panel& a, const Panel& b, int columns, bool e4m3, bool accumulate,
+                     const std::array<float*, kLanes>& accumulators) {
+  for (int row = 0; row < kWarpRows; ++row) {
+    std::array<float, kMaxColumns> sums;
+    for (int column = 0; column < columns; ++column) {
+      float sum = 0;
+      for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
+      sums[column] = sum;
+    }
+    for (int k = kDepth; e4m3 && k < kE4m3Depth; ++k) {
+      for (int column = 0; column < columns; ++column) sums[column] += a[k][row] * b[k][column];
+    }
+    for (int column = 0; column < columns; column += 2) {
+      float* pair = accumulators[row % 8 * 4 + column % 8 / 2] + (column / 8 * 4) + (row / 8 * 2);
+      for (int i = 0; i < 2; ++i) pair[i] = sums[column + i] + (accumulate ? pair[i] : 0.0F);
     }
   }
 }
@@ -125,28 +153,14 @@ void multiply(const Product& product, int warp_in_group) {
     }
   };
   if (product.a_in_registers) {
-    read_a_registers(product, a);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      read_a_registers(form.type, form.e4m3, lane, product.a_registers[lane].data(), a);
+    }
   } else {
     read(form.a, warp_in_group * kWarpRows, kWarpRows, a);
   }
   read(form.b, 0, form.columns, b);
-  for (int row = 0; row < kWarpRows; ++row) {
-    std::array<float, kMaxColumns> sums;
-    for (int column = 0; column < form.columns; ++column) {
-      float sum = 0;
-      for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
-      sums[column] = sum;
-    }
-    for (int k = kDepth; form.e4m3 && k < kE4m3Depth; ++k) {
-      for (int column = 0; column < form.columns; ++column)
-        sums[column] += a[k][row] * b[k][column];
-    }
-    for (int column = 0; column < form.columns; column += 2) {
-      float* pair =
-          product.accumulators[row % 8 * 4 + column % 8 / 2] + (column / 8 * 4) + (row / 8 * 2);
-      for (int i = 0; i < 2; ++i) pair[i] = sums[column + i] + (form.accumulate ? pair[i] : 0.0F);
-    }
-  }
+  multiply_panels(a, b, form.columns, form.e4m3, form.accumulate, product.accumulators);
 }
 
 /// Carries out, in order, the running warp's products of the groups before `end_group`.
@@ -156,6 +170,11 @@ void finish_products(int end_group) {
   for (; !products.empty() && products.front().group < end_group; products.pop_front()) {
     multiply(products.front(), block.warp_index() % kWarpgroupWarps);
   }
+}
+
+u16* matrix_row(u32 address) {
+  return reinterpret_cast<u16*>(
+      running_block().shared("matrix move", address, kChunkBytes, kChunkBytes));
 }
 
 /// A warp-wide move of 8 x 8 matrices: `move(in_shared, in_register)` for each element.
@@ -168,14 +187,35 @@ void move_matrices(const char* instruction, u32 row_address, u32* matrices, int 
   } mine{row_address, reinterpret_cast<u16*>(matrices)};
   as_warp(instruction, mine, [&](auto lane) {
     for (int source = 0; source < 8 * count; ++source) {
-      u16* row = reinterpret_cast<u16*>(running_block().shared(
-          "matrix move", lane(source).row_address, kChunkBytes, kChunkBytes));
+      u16* row = matrix_row(lane(source).row_address);
       for (int column = 0; column < 8; ++column) {
         const int element = transposed ? column * 8 + source % 8 : source % 8 * 8 + column;
         move(row[column], lane(element / 2).halves[source / 8 * 2 + element % 2]);
       }
     }
   });
+}
+
+/// Reads mma.sync's B from one lane's registers. Register 2 * j + p holds column 8 * j + lane / 4.
+void read_b_registers(const MmaForm& form, int lane, const u32* registers, Panel& b) {
+  for (int i = 0; i < form.columns / 4; ++i) {
+    unpack(registers[i], form.type, form.e4m3, i % 2 * 4 + lane % 4, i / 2 * 8 + lane / 4, b);
+  }
+}
+
+/// As read_b_registers, with the matrix rows that one lane gives ldmatrix.
+void read_b_rows(const MmaForm& form, int lane, const u32* addresses, Panel& b) {
+  const float* values = values_of(form.type);
+  const int k = lane / 8 % 2 * 8;
+  for (int i = 0; i < form.columns / 16; ++i) {
+    const u16* row = matrix_row(addresses[i]);
+    const int column = 16 * i + lane / 16 * 8;
+    if (form.b_transposed) {
+      for (int j = 0; j < 8; ++j) b[k + lane % 8][column + j] = values[row[j]];
+    } else {
+      for (int j = 0; j < 8; ++j) b[k + j][column + lane % 8] = values[row[j]];
+    }
+  }
 }
 
 }  // namespace
@@ -187,8 +227,8 @@ u16 narrow(Half type, float value) {
   return type == Half::kBFloat16 ? float_to_bfloat16(value) : float_to_float16(value);
 }
 
-void load_matrices(u32* matrices, int count, u32 row_address) {
-  move_matrices("its warp, at ldmatrix", row_address, matrices, count, false,
+void load_matrices(u32* matrices, int count, u32 row_address, bool transposed) {
+  move_matrices("its warp, at ldmatrix", row_address, matrices, count, transposed,
                 [](u16 in_shared, u16& in_register) { in_register = in_shared; });
 }
 
@@ -197,6 +237,29 @@ void store_matrices(u32 row_address, const u32* matrices, int count, bool transp
   std::copy_n(matrices, count, registers.begin());
   move_matrices("its warp, at stmatrix", row_address, registers.data(), count, transposed,
                 [](u16& in_shared, u16 in_register) { in_shared = in_register; });
+}
+
+void mma(const MmaForm& form, float* accumulators, const u32* a, const u32* b) {
+  struct Operands {
+    float* accumulators;
+    const u32* a;
+    const u32* b;
+  } mine{accumulators, a, b};
+  as_warp("its warp, at mma.sync", mine, [&](auto lane) {
+    if (form.columns > kMaxColumns) fault("mma: {} columns at once are not modelled", form.columns);
+    static Panel a_panel;
+    static Panel b_panel;
+    const auto read_b = form.b_in_shared ? read_b_rows : read_b_registers;
+    for (int i = 0; i < kLanes; ++i) read_b(form, i, lane(i).b, b_panel);
+    for (int tile = 0; tile < form.tiles; ++tile) {
+      std::array<float*, kLanes> targets{};
+      for (int i = 0; i < kLanes; ++i) {
+        read_a_registers(form.type, form.e4m3, i, lane(i).a + (tile * 4), a_panel);
+        targets[i] = lane(i).accumulators + (tile * form.columns / 2);
+      }
+      multiply_panels(a_panel, b_panel, form.columns, form.e4m3, true, targets);
+    }
+  });
 }
 
 void wgmma(const WgmmaForm& form, float* accumulators, const u32* a_registers) {

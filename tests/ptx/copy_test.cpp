@@ -23,8 +23,8 @@ TEST_F(PtxCopies, MbarrierPhasesHandOverCopiesAndZeros) {
 
 TEST_F(PtxCopies, AThreadWaitsForItsOwnCopies) {
   constexpr int kBlocks = 16;  // so that the model draws several schedules
-  const Words in = random_words(128);
-  EXPECT_EQ(run(kernel("own_copies"), {kBlocks, 512}, in, 128), in);
+  const Words in = random_words(384);
+  EXPECT_EQ(run(kernel("own_copies"), {kBlocks, 1536}, in, 384), in);
 }
 
 struct BoxCase {
@@ -37,7 +37,7 @@ struct BoxCase {
 };
 
 /// A tensor whose strides leave gaps and are out of order, and a slab, both full of random bits.
-class PtxTensorCopies : public OnDevice {
+class PtxTensorCopies : public OnHopper {
  protected:
   static constexpr int kSlabWords = kSlabBytes / 4;
 

@@ -9,8 +9,6 @@ namespace {
 
 class PtxMatrixMoves : public OnDevice {
  protected:
-  enum Move : u8 { kLoad, kStore, kTransposedStore };
-
   /// The index in shared memory of a matrix's element.
   static int in_shared(int matrix, int row, int column) {
     return 5 * (8 * matrix + row) % 32 * 8 + column;
@@ -24,25 +22,34 @@ class PtxMatrixMoves : public OnDevice {
   static void check(Move move, int matrices) {
     const Words in = random_words(128);
     Words expected = in;
+    const bool loads = move == kLoad || move == kTransposedLoad;
+    const bool transposed = move == kTransposedLoad || move == kTransposedStore;
     for (int element = 0; element < matrices * 64; ++element) {
       const int matrix = element / 64;
       const int row = element / 8 % 8;
       const int column = element % 8;
       const int shared = in_shared(matrix, row, column);
-      const int held = move == kTransposedStore ? in_registers(matrix, column, row)
-                                                : in_registers(matrix, row, column);
-      set_half(expected, move == kLoad ? held : shared, half_at(in, move == kLoad ? shared : held));
+      const int held =
+          transposed ? in_registers(matrix, column, row) : in_registers(matrix, row, column);
+      set_half(expected, loads ? held : shared, half_at(in, loads ? shared : held));
     }
-    EXPECT_EQ(run(kernel("matrices"), {1, 512}, in, 128, with_args({move})), expected);
+    EXPECT_EQ(run(kernel("matrices"), {1, 512}, in, 128, with_args({move, matrices})), expected);
   }
 };
 
-TEST_F(PtxMatrixMoves, Load) { check(kLoad, 4); }
+TEST_F(PtxMatrixMoves, Load) {
+  check(kLoad, 4);
+  check(kLoad, 2);
+}
+TEST_F(PtxMatrixMoves, TransposedLoad) {
+  check(kTransposedLoad, 4);
+  check(kTransposedLoad, 2);
+}
 TEST_F(PtxMatrixMoves, Store) { check(kStore, 4); }
 TEST_F(PtxMatrixMoves, TransposedStore) { check(kTransposedStore, 2); }
 
 /// Products of a [64, 64] and a [64, 256] matrix of small integers, which float32 sums exactly.
-class PtxWgmma : public OnDevice {
+class Products {
  protected:
   int a(int m, int k) const { return static_cast<int>(random_[m * 64 + k] % 31) - 15; }
   int b(int k, int n) const { return a(64 + n, k); }
@@ -80,6 +87,64 @@ class PtxWgmma : public OnDevice {
     return values;
   }
 
+  /// Slabs of e4m3 numbers: 64 rows of A, then 136 of B, all 128 deep.
+  Words e4m3_slabs() const {
+    Words words(kProductBytes / 4);
+    for (int row = 0; row < 200; ++row) {
+      for (int k = 0; k < 128; k += 2) {
+        set_half(words, slab_index(row, k / 2),
+                 float_to_e4m3(small(row, k)) | float_to_e4m3(small(row, k + 1)) << 8);
+      }
+    }
+    return words;
+  }
+
+  std::vector<float> e4m3_fragments(int columns) const {
+    std::vector<float> values(64 * columns);
+    for (int m = 0; m < 64; ++m) {
+      for (int n = 0; n < columns; ++n) {
+        int sum = 0;
+        for (int k = 0; k < 128; ++k) sum += small(m, k) * small(64 + n, k);
+        values[accumulator_index(m, n, columns)] = static_cast<float>(sum);
+      }
+    }
+    return values;
+  }
+
+ private:
+  /// Numbers from -4 to 4 keep every sum within the bits that the card holds.
+  int small(int row, int k) const { return static_cast<int>(random_[row * 128 + k] % 9) - 4; }
+
+  Words random_ = random_words(200 * 128);
+};
+
+class PtxWarpProducts : public OnDevice, protected Products {
+ protected:
+  static std::vector<float> multiply(const Words& in, Source a, Source b, WarpProduct form) {
+    return as_floats(
+        run(kernel("warp_products"), {1, kProductBytes}, in, 64 * 128, with_args({a, b, form})));
+  }
+};
+
+TEST_F(PtxWarpProducts, FromSharedMemory) {
+  for (const Source b : {kKMajor, kMNMajor}) {
+    const Words in = slabs(DType::kBFloat16, kKMajor, b);
+    EXPECT_EQ(multiply(in, kKMajor, b, kBFloat16FromShared), fragments(0, 128));
+  }
+}
+
+TEST_F(PtxWarpProducts, FromRegisters) {
+  const Words in = slabs(DType::kFloat16, kMNMajor, kMNMajor);
+  EXPECT_EQ(multiply(in, kMNMajor, kMNMajor, kFloat16FromRegisters), fragments(0, 128));
+}
+
+TEST_F(PtxWarpProducts, E4m3) {
+  if (architecture() < gpu::kAda) GTEST_SKIP() << "the card has no FP8 instructions";
+  EXPECT_EQ(multiply(e4m3_slabs(), kKMajor, kKMajor, kE4m3FromRegisters), e4m3_fragments(128));
+}
+
+class PtxWgmma : public OnHopper, protected Products {
+ protected:
   void check(Source a_source, Source b_source, const std::vector<int>& widths) const {
     for (const auto& [type, function] :
          {std::pair{DType::kBFloat16, "product<device::Half::kBFloat16>"},
@@ -91,9 +156,6 @@ class PtxWgmma : public OnDevice {
       }
     }
   }
-
- private:
-  Words random_ = random_words(320 * 64);
 };
 
 TEST_F(PtxWgmma, KMajorByKMajor) { check(kKMajor, kKMajor, {8, 16, 24, 32, 64, 128}); }
@@ -103,29 +165,10 @@ TEST_F(PtxWgmma, RegistersByMNMajor) { check(kRegisters, kMNMajor, {64, 128, 192
 TEST_F(PtxWgmma, RegistersByKMajor) { check(kRegisters, kKMajor, {64, 128}); }
 
 TEST_F(PtxWgmma, E4m3) {
-  // Numbers from -4 to 4 keep every sum within the bits that the card holds.
-  const Words random = random_words(200 * 128);
-  const auto value = [&](int row, int k) {
-    return static_cast<int>(random[row * 128 + k] % 9) - 4;
-  };
-  Words in(kProductBytes / 4);
-  for (int row = 0; row < 200; ++row) {
-    for (int k = 0; k < 128; k += 2) {
-      set_half(in, slab_index(row, k / 2),
-               float_to_e4m3(value(row, k)) | float_to_e4m3(value(row, k + 1)) << 8);
-    }
-  }
   for (const int columns : {128, 136}) {
-    std::vector<float> expected(64 * columns);
-    for (int m = 0; m < 64; ++m) {
-      for (int n = 0; n < columns; ++n) {
-        int sum = 0;
-        for (int k = 0; k < 128; ++k) sum += value(m, k) * value(64 + n, k);
-        expected[accumulator_index(m, n, columns)] = static_cast<float>(sum);
-      }
-    }
     const gpu::KernelSpec spec = kernel("e4m3_product<" + std::to_string(columns) + ">");
-    EXPECT_EQ(as_floats(run(spec, {1, kProductBytes}, in, 64 * columns)), expected);
+    EXPECT_EQ(as_floats(run(spec, {1, kProductBytes}, e4m3_slabs(), 64 * columns)),
+              e4m3_fragments(columns));
   }
 }
 

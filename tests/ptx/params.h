@@ -20,7 +20,10 @@ inline constexpr int kProductBytes = 5 * kSlabBytes;
 
 constexpr u32 scramble(u32 word) { return (word ^ word >> 15) * 747796405U + 1; }
 
-/// Where a wgmma takes an operand from, and which of its dimensions is contiguous there.
+enum Move : u8 { kLoad, kTransposedLoad, kStore, kTransposedStore };
+enum WarpProduct : u8 { kBFloat16FromShared, kFloat16FromRegisters, kE4m3FromRegisters };
+
+/// Where a product takes an operand from, and which of its dimensions is contiguous there.
 enum Source : u8 { kKMajor, kMNMajor, kRegisters };
 
 }  // namespace sparsetile::probe

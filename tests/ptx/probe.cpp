@@ -11,7 +11,7 @@
 
 namespace sparsetile::probe {
 
-std::vector<gpu::KernelSpec> kernels() {
+std::vector<gpu::KernelSpec> kernels(int architecture) {
   const auto spec = [](const std::string& function, int threads) {
     return gpu::KernelSpec{.name = "probe_" + function.substr(0, function.find('<')),
                            .header = "device/types.h",
@@ -20,28 +20,23 @@ std::vector<gpu::KernelSpec> kernels() {
                            .threads = threads,
                            .source = kProbeSource};
   };
-  return {spec("warps", 64),
-          spec("barriers", 384),
-          spec("atomics", 64),
-          spec("last_block", 32),
-          spec("relay", 32),
-          spec("words", 256),
-          spec("arithmetic", 32),
-          spec("e4m3_conversions", 256),
-          spec("matrices", 32),
-          spec("handover", 64),
-          spec("own_copies", 32),
-          spec("tensor_copy", 32),
-          spec("product<device::Half::kBFloat16>", 128),
-          spec("product<device::Half::kFloat16>", 128),
-          spec("e4m3_product<128>", 128),
-          spec("e4m3_product<136>", 128),
-          spec("two_products", 128)};
+  std::vector<gpu::KernelSpec> all{spec("warps", 64),      spec("barriers", 384),
+                                   spec("atomics", 64),    spec("last_block", 32),
+                                   spec("relay", 32),      spec("words", 256),
+                                   spec("arithmetic", 32), spec("e4m3_conversions", 256),
+                                   spec("matrices", 32),   spec("handover", 64),
+                                   spec("own_copies", 32), spec("warp_products", 64)};
+  if (architecture != gpu::kHopper) return all;
+  all.insert(all.end(),
+             {spec("tensor_copy", 32), spec("product<device::Half::kBFloat16>", 128),
+              spec("product<device::Half::kFloat16>", 128), spec("e4m3_product<128>", 128),
+              spec("e4m3_product<136>", 128), spec("two_products", 128)});
+  return all;
 }
 
 gpu::KernelSpec kernel(std::string_view function) {
   const std::string qualified = "probe::" + std::string(function);
-  for (const gpu::KernelSpec& spec : kernels()) {
+  for (const gpu::KernelSpec& spec : kernels(gpu::kHopper)) {
     if (spec.function == qualified) return spec;
   }
   throw std::invalid_argument("there is no " + qualified);
@@ -98,6 +93,14 @@ void OnDevice::SetUp() {
   const char* required = std::getenv("SPARSETILE_REQUIRE_GPU");
   if (required != nullptr && std::string_view(required) == "1") FAIL() << cuda.reason;
   GTEST_SKIP() << cuda.reason;
+}
+
+int architecture() { return gpu::device_facts(0).architecture; }
+
+void OnHopper::SetUp() {
+  OnDevice::SetUp();
+  if (IsSkipped() || HasFatalFailure()) return;
+  if (architecture() != gpu::kHopper) GTEST_SKIP() << "only Hopper has these instructions";
 }
 
 }  // namespace sparsetile::probe

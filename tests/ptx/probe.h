@@ -16,8 +16,11 @@ namespace sparsetile::probe {
 
 using Words = std::vector<u32>;
 
-/// Every probe.
-std::vector<gpu::KernelSpec> kernels();
+/// Every probe that an architecture has.
+std::vector<gpu::KernelSpec> kernels(int architecture);
+
+/// The one that device 0 is planned as.
+int architecture();
 
 /// The probe that calls `function`.
 gpu::KernelSpec kernel(std::string_view function);
@@ -50,6 +53,12 @@ constexpr int accumulator_index(int row, int column, int columns) {
 
 /// Skips without a card, or fails if SPARSETILE_REQUIRE_GPU is 1.
 class OnDevice : public testing::Test {
+ protected:
+  void SetUp() override;
+};
+
+/// Also skips on other cards.
+class OnHopper : public OnDevice {
  protected:
   void SetUp() override;
 };

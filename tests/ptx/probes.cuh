@@ -13,6 +13,7 @@
 #include "device/ptx/pairs.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_fp8.cuh"
+#include "device/warp_tile.cuh"
 #include "params.h"
 
 namespace sparsetile::probe {
@@ -51,10 +52,10 @@ ST_DEVICE void barriers(const Params& params) {
   const int group = thread / 128;
   copy_words(shared_words(), params.in, 256, 384);
   if (group == 2) {
-    ptx::shrink_registers<40>();
+    if constexpr (device::kIsHopper) ptx::shrink_registers<40>();
     return;
   }
-  ptx::grow_registers<232>();
+  if constexpr (device::kIsHopper) ptx::grow_registers<232>();
   const u32 value = shared_words()[255 - thread];
   u32* out = params.out + thread * 3;
   out[0] = value;
@@ -146,20 +147,32 @@ ST_DEVICE void e4m3_conversions(const Params& params) {
   params.out[at + 1] = ptx::pack_e4m3(ptx::bits_to_float(in[0]), ptx::bits_to_float(in[1]));
 }
 
+template <int kCount>
+ST_DEVICE void load_and_write(const Params& params, u32 row) {
+  u32 loaded[kCount];
+  if (params.arg[0] == kLoad) {
+    ptx::load_matrices(loaded, row);
+  } else {
+    ptx::load_transposed_matrices(loaded, row);
+  }
+  const int first = ptx::thread_index() * 4;
+  for (int i = 0; i < 4; ++i)
+    params.out[first + i] = i < kCount ? loaded[i % kCount] : params.in[first + i];
+}
+
 /// One warp, and 128 words in and out. Lane l names row 5 * l % 32 of shared memory's 16-byte rows.
-/// arg[0] picks the load, the store or the transposed store.
+/// arg[0] is a Move, and arg[1] the number of matrices that a load takes.
 ST_DEVICE void matrices(const Params& params) {
   const int lane = ptx::thread_index();
   const u32 row = shared_at(5 * lane % 32 * 16);
   const u32* in = params.in + lane * 4;
   copy_words(shared_words(), params.in, 128, 32);
-  if (params.arg[0] == 0) {
-    u32 loaded[4];
-    ptx::load_matrices(loaded, row);
-    for (int i = 0; i < 4; ++i) params.out[lane * 4 + i] = loaded[i];
+  if (params.arg[0] == kLoad || params.arg[0] == kTransposedLoad) {
+    if (params.arg[1] == 2) load_and_write<2>(params, row);
+    if (params.arg[1] == 4) load_and_write<4>(params, row);
     return;
   }
-  if (params.arg[0] == 1) {
+  if (params.arg[0] == kStore) {
     ptx::store_matrices(row, {in[0], in[1], in[2], in[3]});
   } else {
     ptx::store_transposed_matrices(row, {in[0], in[1]});
@@ -203,13 +216,90 @@ ST_DEVICE void handover(const Params& params) {
   ptx::sync_block();
 }
 
-/// One warp, and 128 words in and out. A lane reads what it has copied itself, with no barrier.
+/// One warp, and three parts of 128 words in and out. A lane reads what it has copied itself, with
+/// no barrier. The first two parts are groups.
 ST_DEVICE void own_copies(const Params& params) {
   const int first = ptx::thread_index() * 4;
-  ptx::copy_async(shared_at(first * 4), params.in + first, true);
+  const auto write = [&](int part) {
+    for (int i = part * 128 + first; i < part * 128 + first + 4; ++i)
+      params.out[i] = shared_words()[i];
+  };
+  for (int part = 0; part < 3; ++part) {
+    ptx::copy_async(shared_at((part * 128 + first) * 4), params.in + part * 128 + first, true);
+    if (part < 2) ptx::commit_copies();
+  }
+  ptx::wait_for_copy_groups<1>();
+  write(0);
+  ptx::wait_for_copy_groups<0>();
+  write(1);
   ptx::wait_for_copies();
-  for (int i = first; i < first + 4; ++i) params.out[i] = shared_words()[i];
+  write(2);
 }
+
+template <Source kSource>
+inline constexpr ptx::Major kMajor = kSource == kKMajor ? ptx::Major::kK : ptx::Major::kMN;
+
+/// Two warps with two tiles of rows each, and 128 columns. `multiply` takes one step.
+template <Source kA, Source kB, class Multiply>
+ST_DEVICE void warp_product_if_asked(const Params& params, const Multiply& multiply) {
+  if (params.arg[0] != kA || params.arg[1] != kB) return;
+  const int warp = ptx::thread_index() / 32;
+  float d[2][64] = {};
+  ST_NO_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    u32 a[2][4];
+    device::load_a<kMajor<kA>>(a[0], shared_at(0), warp * 32, step);
+    device::load_a<kMajor<kA>>(a[1], shared_at(0), warp * 32 + 16, step);
+    multiply(d, a, shared_at(kSlabBytes), step);
+  }
+  ST_UNROLL
+  for (int i = 0; i < 128; ++i) {
+    const int thread = (2 * warp + i / 64) * 32 + ptx::thread_index() % 32;
+    params.out[thread * 64 + i % 64] = bits_of(d[i / 64][i % 64]);
+  }
+}
+
+/// A step of 128 columns by `mma(d, a, b)`, with b in registers.
+template <Source kB, class Mma>
+ST_DEVICE auto from_registers(Mma mma) {
+  return [=](auto& d, const auto& a, u32 slabs, int step) {
+    u32 b[32];
+    ST_UNROLL
+    for (int j = 0; j < 8; ++j) {
+      u32 square[4];
+      device::load_b<kMajor<kB>>(square, slabs, 16 * j, step);
+      for (int i = 0; i < 4; ++i) b[4 * j + i] = square[i];
+    }
+    mma(d[0], a[0], b);
+    mma(d[1], a[1], b);
+  };
+}
+
+/// Two warps, and five slabs in: A, then B. arg[0] and arg[1] are their sources, and arg[2] is a
+/// WarpProduct.
+ST_DEVICE void warp_products(const Params& params) {
+  copy_words(shared_words(), params.in, kProductBytes / 4, 64);
+  if (params.arg[2] == kBFloat16FromShared) {
+    warp_product_if_asked<kKMajor, kKMajor>(params, [](auto& d, auto& a, u32 slabs, int step) {
+      device::warp_product<Half::kBFloat16, ptx::Major::kK>(d, a, slabs, 0, step);
+    });
+    warp_product_if_asked<kKMajor, kMNMajor>(params, [](auto& d, auto& a, u32 slabs, int step) {
+      device::warp_product<Half::kBFloat16, ptx::Major::kMN>(d[0], a[0], slabs, 0, step);
+      device::warp_product<Half::kBFloat16, ptx::Major::kMN>(d[1], a[1], slabs, 0, step);
+    });
+  } else if (params.arg[2] == kFloat16FromRegisters) {
+    warp_product_if_asked<kMNMajor, kMNMajor>(
+        params, from_registers<kMNMajor>(
+                    [](auto& d, auto& a, auto& b) { ptx::mma<Half::kFloat16>(d, a, b); }));
+  } else {
+#if ST_ARCH >= 89
+    warp_product_if_asked<kKMajor, kKMajor>(
+        params, from_registers<kKMajor>([](auto& d, auto& a, auto& b) { ptx::mma_e4m3(d, a, b); }));
+#endif
+  }
+}
+
+#if ST_ARCH == 90
 
 /// One warp, with a slab in and out. The box at arg[0..4] has arg[6] bytes, and lies at offset
 /// arg[5] of the slab. arg[7] picks the load or the store.
@@ -240,9 +330,6 @@ ST_DEVICE u64 descriptor(int first_slab, Source source, int step) {
   const u64 stride_offset = 1024;
   return start >> 4 | (leading_offset >> 4) << 16 | (stride_offset >> 4) << 32 | u64{1} << 62;
 }
-
-template <Source kSource>
-inline constexpr ptx::Major kMajor = kSource == kKMajor ? ptx::Major::kK : ptx::Major::kMN;
 
 /// Starts, as one group, the product of slab 0 and the slabs from `b_slab` on.
 template <Half kType, Source kA, Source kB, int kCount>
@@ -332,5 +419,7 @@ ST_DEVICE void e4m3_product(const Params& params) {
   ptx::wgmma_wait<0>();
   write_accumulators(params.out, d);
 }
+
+#endif
 
 }  // namespace sparsetile::probe

@@ -31,6 +31,15 @@ ST_DEVICE void arrive_after_copies(u32 barrier) {
 /// Waits until this thread's copy_async calls have landed.
 ST_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Makes a group of this thread's copy_async calls since the last one. It may be empty.
+ST_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until all but the latest `kPending` of this thread's groups have landed.
+template <int kPending>
+ST_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// A hint to bring a line into L2. The address must be valid.
 ST_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -46,8 +55,10 @@ inline constexpr u64 kEvictFirst = 0x12F0000000000000;
 inline constexpr u64 kEvictNormal = 0x1000000000000000;
 
 /// Loads a box, and counts all its bytes, those outside the tensor too, on the mbarrier.
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
                            u32 barrier, u64 policy = kEvictFirst) {
+  static_assert(kAvailable);
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target),
@@ -56,7 +67,9 @@ ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOr
       : "memory");
 }
 
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void tensor_store(const device::TensorMap& map, const BoxOrigin& origin, u32 source) {
+  static_assert(kAvailable);
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
       " [%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
@@ -66,7 +79,9 @@ ST_DEVICE void tensor_store(const device::TensorMap& map, const BoxOrigin& origi
 }
 
 /// Waits until this thread's tensor stores have read their shared memory.
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void wait_for_tensor_stores() {
+  static_assert(kAvailable);
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 

@@ -19,28 +19,51 @@ ST_DEVICE void mbarrier_arrive(u32 barrier) {
 /// make ptxas take the surrounding loop as divergent, and give up its uniform registers.
 ST_DEVICE void mbarrier_arrive_as_warp(u32 barrier) {
   sync_warp();
-  asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
-          "r"(barrier)
-      : "memory");
+  if constexpr (device::kHasSm90Instructions) {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; "
+        "}" ::"r"(barrier)
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 lane; mov.u32 lane, %%laneid; setp.eq.u32 p, lane, 0;"
+        " @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+        : "memory");
+  }
 }
 
 /// Makes the current phase wait for `bytes` more of tensor copies. It is no arrival.
+template <bool kAvailable = device::kHasSm90Instructions>
 ST_DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
+  static_assert(kAvailable);
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
 /// Waits until the current phase's parity differs from `parity`. The first phase has parity 0.
 ST_DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 0x989680;"
-      " @!p bra again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+  if constexpr (device::kHasSm90Instructions) {
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 0x989680;"
+        " @!p bra again; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  } else {
+    // The nap keeps a waiting warp from taking the issue slots of those that it waits for.
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
+        " again: nanosleep.u32 20; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
+        " @!p bra again; done: }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
 }
 
 /// Orders this thread's accesses to shared memory before later wgmma and tensor copies.
-ST_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+ST_DEVICE void fence_async_proxy() {
+  if constexpr (device::kHasSm90Instructions) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+}
 
 }  // namespace sparsetile::ptx

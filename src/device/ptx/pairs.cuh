@@ -17,7 +17,12 @@ ST_DEVICE u32 extend_bytes(u32 word) {
 /// Multiplies two pairs of bfloat16 numbers, subnormal ones too, and rounds to nearest even.
 ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
   u32 product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  if constexpr (device::kHasSm90Instructions) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    // Adding -0 changes no product, and keeps the sign of a zero.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  }
   return product;
 }
 

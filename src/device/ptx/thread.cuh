@@ -3,6 +3,7 @@
 // Threads, warps and blocks. Grids and blocks have one dimension, and warp-wide calls need all
 // 32 lanes.
 
+#include "device/card.cuh"
 #include "device/types.h"
 
 #define ST_DEVICE __device__ __forceinline__
@@ -62,14 +63,16 @@ ST_DEVICE T shuffle_xor(T value, int lane_mask) {
 ST_DEVICE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 /// Gives registers back to the block's pool. The whole warpgroup calls it.
-template <int kRegisters>
+template <int kRegisters, bool kAvailable = device::kIsHopper>
 ST_DEVICE void shrink_registers() {
+  static_assert(kAvailable);
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 /// Waits for registers from the block's pool. The whole warpgroup calls it.
-template <int kRegisters>
+template <int kRegisters, bool kAvailable = device::kIsHopper>
 ST_DEVICE void grow_registers() {
+  static_assert(kAvailable);
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -3,20 +3,26 @@
 // Warpgroup matrix multiplication: d[64, N] = a[64, 16] * b[16, N] (+ d), in float32.
 // An operand in shared memory is named by the hardware's 64-bit matrix descriptor.
 
-#include "device/ptx/thread.cuh"
+#include "device/ptx/matrix.cuh"
 
 namespace sparsetile::ptx {
 
-/// Which dimension of an operand is contiguous in shared memory: the summed one, or the other.
-enum class Major { kK, kMN };
-
 /// Comes before the first wgmma, and between other uses of its registers and a wgmma.
-ST_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-ST_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <bool kAvailable = device::kIsHopper>
+ST_DEVICE void wgmma_fence() {
+  static_assert(kAvailable);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+template <bool kAvailable = device::kIsHopper>
+ST_DEVICE void wgmma_commit() {
+  static_assert(kAvailable);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 /// Waits until at most `kPending` of this warp's committed groups are unfinished.
-template <int kPending>
+template <int kPending, bool kAvailable = device::kIsHopper>
 ST_DEVICE void wgmma_wait() {
+  static_assert(kAvailable);
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -66,8 +72,10 @@ ST_DEVICE void pin(u32 (&registers)[kCount]) {
     ST_WGMMA_OF("f16", n, count, __VA_ARGS__)
 
 /// N is 2 * kCount: 8, 16, 24, 32, 64, 128 or 192.
-template <device::Half kType, Major kMajorA, Major kMajorB, int kCount>
+template <device::Half kType, Major kMajorA, Major kMajorB, int kCount,
+          bool kAvailable = device::kIsHopper>
 ST_DEVICE void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
+  static_assert(kAvailable);
   static_assert((kCount <= 16 && kCount % 4 == 0) || (kCount <= 96 && kCount % 32 == 0));
 #define ST_INPUTS "l"(a), "l"(b), "n"(static_cast<int>(kMajorA)), "n"(static_cast<int>(kMajorB))
   ST_WGMMA(8, 4, "%4", "%5, %6, p, 1, 1, %7, %8", ST_INPUTS);
@@ -82,8 +90,9 @@ ST_DEVICE void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
 
 /// As above, with `a` in registers, laid out as load_matrices gives a warp's 16 x 16 rows.
 /// N is 64, 128, 192 or 256.
-template <device::Half kType, Major kMajorB, int kCount>
+template <device::Half kType, Major kMajorB, int kCount, bool kAvailable = device::kIsHopper>
 ST_DEVICE void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
+  static_assert(kAvailable);
   static_assert(kCount <= 128 && kCount % 32 == 0);
 #define ST_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(static_cast<int>(kMajorB))
   ST_WGMMA(64, 32, "%32", "{%33,%34,%35,%36}, %37, p, 1, 1, %38", ST_INPUTS);

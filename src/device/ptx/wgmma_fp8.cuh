@@ -9,14 +9,18 @@
 namespace sparsetile::ptx {
 
 // clang-format off
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void wgmma_e4m3(float (&d)[64], u64 a, u64 b, bool accumulate) {
+  static_assert(kAvailable);
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %64, 0; "
                "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" ST_NAMES64 "}, "
                "%65, %66, p, 1, 1; }"
                : ST_D64(0) : "r"(static_cast<u32>(accumulate)), "l"(a), "l"(b));
 }
 
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void wgmma_e4m3(float (&d)[68], u64 a, u64 b, bool accumulate) {
+  static_assert(kAvailable);
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %68, 0; "
                "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" ST_NAMES64
                ",%64,%65,%66,%67}, %69, %70, p, 1, 1; }"

@@ -34,13 +34,29 @@ void copy_word_async(u32 target, const void* source, bool present);
 void copy_async(u32 target, const void* source, bool present);
 void arrive_after_copies(u32 barrier);
 void wait_for_copies();
+void commit_copies();
+void wait_for_copy_groups(int pending_groups);
 void prefetch(const void* address);
 void tensor_load(u32 target, const device::TensorMap& map, const int* origin, u32 barrier);
 void tensor_store(const device::TensorMap& map, const int* origin, u32 source);
 void wait_for_tensor_stores();
 
-void load_matrices(u32* matrices, int count, u32 row_address);
+void load_matrices(u32* matrices, int count, u32 row_address, bool transposed);
 void store_matrices(u32 row_address, const u32* matrices, int count, bool transposed);
+
+/// What all the lanes of a warp pass alike to a run of mma.sync: `tiles` of 16 rows, by `columns`.
+struct MmaForm {
+  device::Half type = device::Half::kBFloat16;
+  int tiles = 1;
+  int columns = 0;
+  /// Replaces `type`, and doubles the depth.
+  bool e4m3 = false;
+  /// Whether `b` holds ldmatrix's row addresses, one for 16 columns, in place of fragments.
+  bool b_in_shared = false;
+  bool b_transposed = false;
+};
+
+void mma(const MmaForm& form, float* accumulators, const u32* a, const u32* b);
 
 struct Operand {
   u64 descriptor = 0;

@@ -4,8 +4,16 @@
 
 namespace sparsetile::ptx {
 
-ST_DEVICE void load_matrices(u32 (&matrices)[4], u32 row_address) {
-  model::load_matrices(matrices, 4, row_address);
+enum class Major : u8 { kK, kMN };
+
+template <int kCount>
+ST_DEVICE void load_matrices(u32 (&matrices)[kCount], u32 row_address) {
+  model::load_matrices(matrices, kCount, row_address, false);
+}
+
+template <int kCount>
+ST_DEVICE void load_transposed_matrices(u32 (&matrices)[kCount], u32 row_address) {
+  model::load_matrices(matrices, kCount, row_address, true);
 }
 
 ST_DEVICE void store_matrices(u32 row_address, const u32 (&matrices)[4]) {

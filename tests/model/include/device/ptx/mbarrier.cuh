@@ -5,9 +5,14 @@
 namespace sparsetile::ptx {
 
 using model::mbarrier_arrive;
-using model::mbarrier_expect_bytes;
 using model::mbarrier_init;
 using model::mbarrier_wait;
+
+template <bool kAvailable = device::kHasSm90Instructions>
+ST_DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
+  static_assert(kAvailable);
+  model::mbarrier_expect_bytes(barrier, bytes);
+}
 
 /// The model's memory is sequentially consistent.
 ST_DEVICE void fence_async_proxy() {}

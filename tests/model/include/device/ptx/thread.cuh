@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/card.cuh"
 #include "device/types.h"
 #include "model/instructions.h"
 
@@ -38,13 +39,15 @@ ST_DEVICE T shuffle_xor(T value, int lane_mask) {
   return shuffle(value, thread_index() ^ lane_mask);
 }
 
-template <int kRegisters>
+template <int kRegisters, bool kAvailable = device::kIsHopper>
 ST_DEVICE void shrink_registers() {
+  static_assert(kAvailable);
   model::shrink_registers(kRegisters);
 }
 
-template <int kRegisters>
+template <int kRegisters, bool kAvailable = device::kIsHopper>
 ST_DEVICE void grow_registers() {
+  static_assert(kAvailable);
   model::grow_registers(kRegisters);
 }
 
