@@ -88,6 +88,8 @@ struct Driver {
 
   DriverCall<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
   DriverCall<void*> free{library, "cuMemFree_v2"};
+  DriverCall<void**, std::size_t, unsigned> allocate_host{library, "cuMemHostAlloc"};
+  DriverCall<void*> free_host{library, "cuMemFreeHost"};
   DriverCall<void*, const void*, std::size_t, Handle> upload{library, "cuMemcpyHtoDAsync_v2"};
   DriverCall<void*, const void*, std::size_t, Handle> download{library, "cuMemcpyDtoHAsync_v2"};
   DriverCall<void*, unsigned char, std::size_t, Handle> set_bytes{library, "cuMemsetD8Async"};
@@ -99,12 +101,15 @@ struct Driver {
 
   DriverCall<Handle*, unsigned> create_event{library, "cuEventCreate"};
   DriverCall<Handle, Handle> record_event{library, "cuEventRecord"};
+  DriverCall<Handle> query_event{library, "cuEventQuery"};
+  DriverCall<Handle> synchronize_event{library, "cuEventSynchronize"};
   DriverCall<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};
   DriverCall<Handle> destroy_event{library, "cuEventDestroy_v2"};
 
   DriverCall<CaptureMode*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   DriverCall<Handle, CaptureMode> begin_capture{library, "cuStreamBeginCapture_v2"};
   DriverCall<Handle, Handle*> end_capture{library, "cuStreamEndCapture"};
+  DriverCall<Handle, int*> is_capturing{library, "cuStreamIsCapturing"};
   DriverCall<Handle*, Handle, unsigned long long> instantiate{library,
                                                               "cuGraphInstantiateWithFlags"};
   DriverCall<Handle, Handle> launch_graph{library, "cuGraphLaunch"};
