@@ -25,6 +25,7 @@ add_compile_options(-Wall -Wextra)
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/CarriedLibraries.cmake)
+include(cmake/UnityGroups.cmake)
 
 add_subdirectory(src)
 if(NOT SKBUILD)
@@ -49,3 +50,5 @@ if(SPARSETILE_BUILD_TESTS)
     add_subdirectory(${folder})
   endforeach()
 endif()
+
+sparsetile_group_sources_by_folder(${PROJECT_SOURCE_DIR})

@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 BUILD_PACKAGES := g++ cmake ninja-build libfmt-dev libxxhash-dev libhwy-dev nlohmann-json3-dev \
 	libcli11-dev
 TEST_PACKAGES := ccache libgtest-dev libgmock-dev libboost-context-dev
-LINT_PACKAGES := git clang-format clang-tidy libomp-dev
+LINT_PACKAGES := git clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev
 LINT_WHEELS := 'ruff>=0.14,<1' 'mypy>=1.18,<3' numpy 'apache-tvm-ffi<0.2'
 
 CLI := $(BUILD)/bin/sparsetile
@@ -18,9 +18,10 @@ PYTEST := SPARSETILE_CLI=$(abspath $(CLI)) $(WITH_NVRTC) $(VENV)/bin/python -m p
 	tests/python tests/cli
 SOURCES = git ls-files '*.h' '*.cpp' '*.cuh'
 
-# With ccache, the wheel's build reuses the library's objects.
+# With ccache, the wheel's build reuses the library's objects: paths count from each build folder.
+export CCACHE_BASEDIR = $(abspath $(BUILD))
 LAUNCHER = CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
-CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -D$(LAUNCHER)
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON -D$(LAUNCHER)
 
 .PHONY: demo test test-gpu lint format cli test-build test-programs package
 MAKEFLAGS += --no-print-directory
@@ -51,7 +52,7 @@ lint: $(VENV)/.lint-tools
 	$(VENV)/bin/mypy
 	$(CONFIGURE) -B $(BUILD)/lint -DSPARSETILE_BUILD_PYTHON=ON \
 		-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
-	$(SOURCES) | xargs -n 1 -P $(JOBS) scripts/tidy.sh $(BUILD)/lint
+	scripts/tidy.sh $(BUILD)/lint $(JOBS)
 
 format: $(VENV)/.lint-tools
 	scripts/install-packages.sh git clang-format
@@ -77,7 +78,7 @@ test-programs:
 	cmake --build $(BUILD) -j $(JOBS)
 
 package: | $(VENV)/bin/pip
-	$(LAUNCHER) $(PIP_INSTALL) '.[test]'
+	$(LAUNCHER) $(PIP_INSTALL) --config-settings build-dir=$(BUILD)/wheel '.[test]'
 
 $(VENV)/.lint-tools: Makefile | $(VENV)/bin/pip
 	$(PIP_INSTALL) $(LINT_WHEELS)

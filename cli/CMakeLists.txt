@@ -6,6 +6,9 @@ list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
 add_library(sparsetile_commands STATIC ${sources})
 target_include_directories(sparsetile_commands PUBLIC .)
 target_link_libraries(sparsetile_commands PUBLIC sparsetile_static)
+# Each family's cases have constants of their own, under the same names.
+list(FILTER sources INCLUDE REGEX "/bench/[^/]+$")
+set_property(SOURCE ${sources} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(sparsetile_cli main.cpp)
 target_link_libraries(sparsetile_cli PRIVATE sparsetile_commands CLI11::CLI11)

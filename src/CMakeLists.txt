@@ -14,6 +14,7 @@ add_custom_command(OUTPUT ${embedded}
   DEPENDS ${kernel_sources} ${PROJECT_SOURCE_DIR}/cmake/EmbedSources.cmake
   COMMENT "Embedding the kernel sources"
   VERBATIM)
+set_property(SOURCE ${embedded} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # What code inside the project compiles and links with.
 add_library(sparsetile_internal INTERFACE)

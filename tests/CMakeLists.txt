@@ -2,13 +2,19 @@
 # link them against its own GPU.
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp attention/*.cpp core/*.cpp indexer/*.cpp
   layout/*.cpp mask/*.cpp merge/*.cpp mla/*.cpp pages/*.cpp)
-add_library(sparsetile_op_tests OBJECT ${sources})
-target_include_directories(sparsetile_op_tests PUBLIC .)
-target_link_libraries(sparsetile_op_tests PUBLIC sparsetile_internal GTest::gtest)
-
-# Only the support code and the reference run long. The rest compiles much faster unoptimised.
+set(support ${sources})
+list(FILTER support EXCLUDE REGEX "_test\\.cpp$")
 list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
-set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS -O0)
+
+add_library(sparsetile_test_support OBJECT ${support})
+target_include_directories(sparsetile_test_support PUBLIC .)
+target_link_libraries(sparsetile_test_support PUBLIC sparsetile_internal GTest::gtest)
+target_sources(sparsetile_test_support INTERFACE $<TARGET_OBJECTS:sparsetile_test_support>)
+
+# Only the support code and the references run long. The rest compiles much faster unoptimised.
+add_library(sparsetile_op_tests OBJECT ${sources})
+target_link_libraries(sparsetile_op_tests PUBLIC sparsetile_test_support)
+target_compile_options(sparsetile_op_tests PRIVATE -O0)
 
 add_executable(sparsetile_tests)
 target_link_libraries(sparsetile_tests PRIVATE

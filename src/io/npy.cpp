@@ -11,7 +11,7 @@
 namespace sparsetile::io {
 namespace {
 
-constexpr std::uint32_t kMaxHeaderBytes = 1 << 20;
+constexpr std::uint32_t kMaxNpyHeaderBytes = 1 << 20;
 
 /// Reads the Python dictionary in a header, a token at a time.
 class HeaderScanner {
@@ -141,9 +141,9 @@ StoredTensor read_npy_header(const std::shared_ptr<const InputFile>& file, std::
   const std::string length = file->read(length_offset, major == 1 ? 2 : 4, "the header's length");
   std::uint32_t header_bytes = 0;
   std::memcpy(&header_bytes, length.data(), length.size());
-  if (header_bytes > kMaxHeaderBytes) {
+  if (header_bytes > kMaxNpyHeaderBytes) {
     fail(file->path(), "the npy header's length is {}, expected at most {}", header_bytes,
-         kMaxHeaderBytes);
+         kMaxNpyHeaderBytes);
   }
 
   StoredTensor tensor;

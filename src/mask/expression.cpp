@@ -116,6 +116,7 @@ Expression MaskFunction::operator()(const Expression& b, const Expression& h, co
   std::vector<Expression> values;
   for (const mask::Step& step : mask::parse_steps(program().steps)) {
     std::vector<Expression> in;
+    in.reserve(step.operands.size());
     for (const int operand : step.operands) in.push_back(values[operand]);
     if (step.name == "table") {
       values.push_back(lookups[step.value].at(in));

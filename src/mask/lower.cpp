@@ -76,6 +76,7 @@ class Lowering {
     std::vector<Value> values;
     for (const Step& step : parse_steps(steps)) {
       std::vector<Value> in;
+      in.reserve(step.operands.size());
       for (const int operand : step.operands) in.push_back(values[operand]);
       values.push_back(lower_step(step, in));
     }

@@ -1,0 +1,25 @@
+# With CMAKE_UNITY_BUILD, which the Makefile and the wheel turn on, the sources that a target has
+# in one folder compile as one. Most of a file's time goes to the headers that they all read.
+
+function(sparsetile_group_sources_by_folder directory)
+  get_property(targets DIRECTORY ${directory} PROPERTY BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    set_property(TARGET ${target} PROPERTY UNITY_BUILD_MODE GROUP)
+    get_property(sources TARGET ${target} PROPERTY SOURCES)
+    list(FILTER sources INCLUDE REGEX "\\.cpp$")
+    foreach(source IN LISTS sources)
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${directory})
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+      set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY UNITY_GROUP ${group})
+    endforeach()
+  endforeach()
+
+  get_property(children DIRECTORY ${directory} PROPERTY SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    cmake_path(IS_PREFIX CMAKE_BINARY_DIR ${child} fetched)
+    if(NOT fetched)
+      sparsetile_group_sources_by_folder(${child})
+    endif()
+  endforeach()
+endfunction()
