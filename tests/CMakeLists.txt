@@ -1,7 +1,7 @@
 # The tests of the operations. They are objects that need only headers, so that the host model can
 # link them against its own GPU.
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp attention/*.cpp core/*.cpp indexer/*.cpp
-  layout/*.cpp mask/*.cpp merge/*.cpp mla/*.cpp pages/*.cpp)
+  layout/*.cpp mask/*.cpp merge/*.cpp mla/*.cpp moe/reduce_rows_test.cpp pages/*.cpp)
 set(support ${sources})
 list(FILTER support EXCLUDE REGEX "_test\\.cpp$")
 list(FILTER sources INCLUDE REGEX "_test\\.cpp$")

@@ -8,5 +8,6 @@
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
 #include "sparsetile/pages.h"
+#include "sparsetile/reduce_rows.h"
 #include "sparsetile/runtime.h"
 #include "sparsetile/tensor.h"

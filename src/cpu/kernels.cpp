@@ -22,6 +22,7 @@
 #include "cpu/simd/index-inl.h"
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/select-inl.h"
+#include "cpu/simd/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sparsetile::cpu::HWY_NAMESPACE {
@@ -55,6 +56,7 @@ constexpr Kernels kKernels{
     .narrow = narrow,
     .dequantise = dequantise,
     .add_scaled = add_scaled,
+    .sum_rows = sum_rows,
     .widen_e4m3 = widen_e4m3,
     .e4m3_to_bfloat16 = nullptr,
     .index_heads = kIndexHeads,

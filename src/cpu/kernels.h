@@ -86,6 +86,11 @@ struct IndexTile {
   std::int64_t upcoming_bytes;
 };
 
+struct WeightedRow {
+  const void* row;
+  float weight;
+};
+
 /// The vectorised routines for one instruction set. Rows are contiguous and need no alignment.
 struct Kernels {
   std::string_view name;
@@ -107,6 +112,11 @@ struct Kernels {
   void (*dequantise)(const std::uint8_t* from, float scale, int count, std::uint16_t* to);
   /// `sum += factor * row`
   void (*add_scaled)(const float* row, float factor, std::int64_t count, float* sum);
+  /// Adds the terms to `start` in order by fused multiply-adds, and rounds once, from column
+  /// `first` on. Gives the column at which it stopped: it leaves what whole vectors cannot do
+  /// exactly.
+  std::int64_t (*sum_rows)(std::span<const WeightedRow> terms, float start, DType dtype,
+                           std::int64_t first, std::int64_t end, void* out);
 
   void (*widen_e4m3)(const std::uint8_t* from, std::int64_t count, float* to);
   /// Null where `attend_bfloat16` is, and so is `index_bfloat16`.

@@ -15,6 +15,7 @@ std::vector<KernelSpec> tuned_kernels(int architecture) {
   add(mask::tuned_kernels());
   add(merge::tuned_kernels());
   add(mla::tuned_kernels(architecture));
+  add(moe::reduce_rows_kernels(architecture));
   add(pages::tuned_kernels());
   return {distinct.begin(), distinct.end()};
 }

@@ -26,6 +26,9 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 namespace mask {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }
+namespace moe {
+std::vector<gpu::KernelSpec> reduce_rows_kernels(int architecture);
+}
 namespace merge {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

@@ -96,6 +96,25 @@ void start_copy(u32 target, const void* source, bool present, int bytes) {
   }
 }
 
+void start_store(std::function<void()> store) {
+  Block& block = running_block();
+  block.thread().must_wait_for_stores = true;
+  if (block.scheduler.copy_completes_now()) {
+    store();
+  } else {
+    block.thread().tensor_stores.push_back(std::move(store));
+  }
+}
+
+/// Gives the copy's shared memory.
+u8* check_bulk_copy(const char* instruction, u32 shared, const void* global, u32 bytes) {
+  if (bytes == 0 || (reinterpret_cast<std::uintptr_t>(global) | bytes) % kChunkBytes != 0) {
+    fault("{}: {} bytes at {} are not whole, aligned runs of 16", instruction, bytes, global);
+  }
+  check_global(instruction, global, bytes);
+  return running_block().shared(instruction, shared, bytes, kChunkBytes);
+}
+
 }  // namespace
 
 void copy_async(u32 target, const void* source, bool present) {
@@ -160,16 +179,24 @@ void tensor_store(const device::TensorMap& map, const int* origin, u32 source) {
   if (*std::min_element(origin, origin + TensorLayout::kRank) < 0) {
     fault("tensor_store: a box may not start at a negative coordinate");
   }
-  Block& block = running_block();
-  auto store = [chunks = chunks_of_box("tensor_store", map, origin, source)] {
+  start_store([chunks = chunks_of_box("tensor_store", map, origin, source)] {
     for (const BoxChunk& chunk : chunks) std::copy_n(chunk.shared, chunk.bytes, chunk.global);
-  };
-  block.thread().must_wait_for_stores = true;
-  if (block.scheduler.copy_completes_now()) {
-    store();
-  } else {
-    block.thread().tensor_stores.emplace_back(std::move(store));
-  }
+  });
+}
+
+void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier) {
+  u8* const shared = check_bulk_copy("bulk_load", target, source, bytes);
+  poison(shared, bytes);
+  running_block().scheduler.defer(mbarrier_at(barrier).channel, [=] {
+    std::memcpy(shared, source, bytes);
+    count_on_mbarrier(barrier, 0, bytes);
+  });
+  yield();
+}
+
+void bulk_store(void* target, u32 source, u32 bytes) {
+  const u8* const shared = check_bulk_copy("bulk_store", source, target, bytes);
+  start_store([=] { std::memcpy(target, shared, bytes); });
 }
 
 void wait_for_tensor_stores() {

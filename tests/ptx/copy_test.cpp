@@ -27,6 +27,21 @@ TEST_F(PtxCopies, AThreadWaitsForItsOwnCopies) {
   EXPECT_EQ(run(kernel("own_copies"), {kBlocks, 1536}, in, 384), in);
 }
 
+using PtxBulkCopies = OnHopper;
+
+TEST_F(PtxBulkCopies, MoveRunsOfAnyLengthBothWays) {
+  constexpr int kRuns = 5;
+  for (const int words : {4, 132, 4096}) {
+    const Words in = random_words(kRuns * words);
+    Words expected(in.size());
+    std::ranges::transform(in, expected.begin(), scramble);
+    expected.push_back(expected.front());
+    EXPECT_EQ(run(kernel("bulk_copies"), {1, words * 4 + 8}, in, kRuns * words + 1,
+                  with_args({kRuns, words})),
+              expected);
+  }
+}
+
 struct BoxCase {
   const char* name;
   Dims box;

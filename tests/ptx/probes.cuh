@@ -3,6 +3,7 @@
 // Kernels that apply primitives to `in` and write what they see to `out`. The tests know the
 // layouts; the kernels only move raw registers and raw shared memory.
 
+#include "device/ptx/bulk.cuh"
 #include "device/ptx/copy.cuh"
 #include "device/ptx/copy_word.cuh"
 #include "device/ptx/fp8.cuh"
@@ -321,6 +322,27 @@ ST_DEVICE void tensor_copy(const Params& params) {
   }
   ptx::mbarrier_wait(barrier, 0);
   copy_words(params.out, shared_words(), kSlabBytes / 4, 32);
+}
+
+/// Moves `arg[0]` runs of `arg[1]` words through one buffer, and scrambles them there.
+ST_DEVICE void bulk_copies(const Params& params) {
+  const int words = params.arg[1];
+  const u32 barrier = shared_at(words * 4);
+  if (ptx::thread_index() == 0) ptx::mbarrier_init(barrier, 1);
+  ptx::fence_async_proxy();
+  for (int run = 0; run < params.arg[0]; ++run) {
+    ptx::bulk_load(shared_at(0), params.in + run * words, words * 4, barrier);
+    ptx::mbarrier_wait(barrier, run % 2);
+    for (int i = ptx::thread_index(); i < words; i += 32) {
+      shared_words()[i] = scramble(shared_words()[i]);
+    }
+    ptx::fence_async_proxy();
+    ptx::bulk_store(params.out + run * words, shared_at(0), words * 4);
+    ptx::wait_for_bulk_reads();
+  }
+  ptx::wait_for_bulk_stores();
+  ptx::fence_async_proxy_global();
+  if (ptx::thread_index() == 31) params.out[params.arg[0] * words] = params.out[0];
 }
 
 /// Names 16 of the 64 summed elements of the slabs from `first_slab` on.

@@ -11,6 +11,7 @@
 #include "gpu/kernel_list.h"
 #include "indexer/plan.h"
 #include "mla/plan.h"
+#include "moe/reduce_problem.h"
 
 namespace sparsetile::test {
 
@@ -70,6 +71,8 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   add(indexer::tuned_kernels(architecture));
   add(attn::kernels());
   add(merge::tuned_kernels());
+  add(moe::reduce_rows_kernels(architecture));
+  add({moe::reduce_rows_kernel(DType::kBFloat16, moe::ReducePath::kVectors)});
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());
   std::ranges::sort(kernels);

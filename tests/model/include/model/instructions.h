@@ -40,6 +40,8 @@ void prefetch(const void* address);
 void tensor_load(u32 target, const device::TensorMap& map, const int* origin, u32 barrier);
 void tensor_store(const device::TensorMap& map, const int* origin, u32 source);
 void wait_for_tensor_stores();
+void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier);
+void bulk_store(void* target, u32 source, u32 bytes);
 
 void load_matrices(u32* matrices, int count, u32 row_address, bool transposed);
 void store_matrices(u32 row_address, const u32* matrices, int count, bool transposed);

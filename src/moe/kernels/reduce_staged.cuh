@@ -1,0 +1,151 @@
+#pragma once
+
+// Sums rows through shared memory, with bulk copies both ways.
+//
+// A warp has a ring of stages, each for a piece of one source row, and is its own producer: it
+// issues copies until the ring is full, and from then on adds the oldest stage to its sums before
+// it refills that stage. So the copies run ahead across tokens, a token with few sources wastes no
+// stage, and no warp waits for another. A stage has one mbarrier, which its copy completes. After a
+// piece's last source the sums go to a buffer of their own, and from there by one bulk store.
+
+#include "device/ptx/bulk.cuh"
+#include "device/ptx/mbarrier.cuh"
+#include "moe/kernels/reduce_parts.cuh"
+
+namespace sparsetile::moe {
+
+template <Half kType, int kVectors = kStagedVectors, int kDepth = kStages, bool kBulkStore = true>
+class StagedSummer {
+  /// What a stage holds.
+  struct alignas(16) Label {
+    /// Where the sums go after this stage; null unless it is the last of its piece.
+    u16* target;
+    float weight;
+    u32 bytes;
+  };
+
+  struct Storage {
+    Words4 stages[kDepth][kVectors][kWarpThreads];
+    Words4 result[kBulkStore ? kVectors : 1][kWarpThreads];
+    Label labels[kDepth];
+    u64 landed[kDepth];
+  };
+
+ public:
+  static constexpr int kColumns = kVectors * kWarpThreads * kVectorColumns;
+  static constexpr bool kHasSteps = false;
+  static constexpr int kSharedBytes = sizeof(Storage);
+
+  ST_DEVICE explicit StagedSummer(u8* shared) : storage_(*reinterpret_cast<Storage*>(shared)) {
+    if (device::lane_index() < kDepth) ptx::mbarrier_init(barrier(device::lane_index()), 1);
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+  }
+
+  ST_DEVICE void begin(float start) {
+    start_ = start;
+    ptx::fence_async_proxy_global();
+  }
+
+  template <class List>
+  ST_DEVICE void sum(List& sources, const Piece& piece, const Target& target) {
+    u16* const result = static_cast<u16*>(target.row) + piece.first;
+    const u32 bytes = piece.columns * sizeof(u16);
+    int last = 0;
+    ST_NO_UNROLL
+    do {
+      ST_NO_UNROLL
+      do {
+        const Source source = sources.take();
+        last = fetch(static_cast<const u16*>(source.row) + piece.first, source.weight, bytes);
+      } while (!sources.empty());
+    } while (sources.refill());
+    storage_.labels[last].target = result;
+  }
+
+  ST_DEVICE void end() {
+    ST_NO_UNROLL
+    while (in_flight_ > 0) add_oldest();
+    ptx::wait_for_bulk_stores();
+    ptx::fence_async_proxy_global();
+  }
+
+ private:
+  ST_DEVICE u32 barrier(int stage) const { return ptx::shared_address(&storage_.landed[stage]); }
+
+  /// Vectors past a short piece hold stale numbers, whose sums are never stored. Skipping them
+  /// pays only in fours.
+  ST_DEVICE static bool is_past(int vector, u32 bytes) {
+    return vector > 0 && vector % 4 == 0 && vector * kWarpVectorBytes >= bytes;
+  }
+
+  /// Gives the stage that it took. Every lane writes a label, which is cheaper than choosing one.
+  ST_DEVICE int fetch(const u16* columns, float weight, u32 bytes) {
+    if (in_flight_ == kDepth) add_oldest();
+    const int stage = newest_;
+    storage_.labels[stage] = {nullptr, weight, bytes};
+    ptx::bulk_load(ptx::shared_address(storage_.stages[stage]), columns, bytes, barrier(stage));
+    newest_ = stage == kDepth - 1 ? 0 : stage + 1;
+    ++in_flight_;
+    return stage;
+  }
+
+  /// A piece's first source has code of its own, where clearing the sums costs no instruction.
+  template <bool kFirst>
+  ST_DEVICE void add_stage(const Label& label) {
+    ST_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      if (is_past(i, label.bytes)) break;
+      const Words4 columns = storage_.stages[oldest_][i][device::lane_index()];
+      if constexpr (kFirst) sums_[i].reset(start_);
+      sums_[i].add(label.weight, columns);
+    }
+  }
+
+  ST_DEVICE void add_oldest() {
+    const Label label = storage_.labels[oldest_];
+    ptx::mbarrier_wait(barrier(oldest_), parity_);
+    if (is_first_) {
+      add_stage<true>(label);
+    } else {
+      add_stage<false>(label);
+    }
+    is_first_ = label.target != nullptr;
+    if (label.target != nullptr) store(label);
+    ptx::sync_warp();
+    --in_flight_;
+    if (++oldest_ == kDepth) {
+      oldest_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  ST_DEVICE void store(const Label& label) {
+    if constexpr (kBulkStore) {
+      ptx::wait_for_bulk_reads();
+      ST_UNROLL
+      for (int i = 0; i < kVectors; ++i)
+        storage_.result[i][device::lane_index()] = sums_[i].rounded();
+      ptx::fence_async_proxy();
+      ptx::bulk_store(label.target, ptx::shared_address(storage_.result), label.bytes);
+    } else {
+      ST_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const u32 vector = i * kWarpThreads + device::lane_index();
+        if (vector * 16 < label.bytes)
+          reinterpret_cast<Words4*>(label.target)[vector] = sums_[i].rounded();
+      }
+    }
+  }
+
+  Storage& storage_;
+  VectorSum<kType> sums_[kVectors] = {};
+  float start_ = 0;
+  bool is_first_ = true;
+  int oldest_ = 0;
+  int newest_ = 0;
+  int in_flight_ = 0;
+  u32 parity_ = 0;
+};
+
+}  // namespace sparsetile::moe
