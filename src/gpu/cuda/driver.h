@@ -74,6 +74,7 @@ struct Driver {
   DriverCall<Handle*> current_context{library, "cuCtxGetCurrent"};
   DriverCall<Handle> push_context{library, "cuCtxPushCurrent_v2"};
   DriverCall<Handle*> pop_context{library, "cuCtxPopCurrent_v2"};
+  DriverCall<Handle, unsigned> enable_peer_access{library, "cuCtxEnablePeerAccess"};
 
   DriverCall<Handle*, const void*> load_module{library, "cuModuleLoadData"};
   DriverCall<Handle*, Handle, const char*> find_function{library, "cuModuleGetFunction"};
@@ -103,6 +104,7 @@ struct Driver {
   DriverCall<Handle, Handle> record_event{library, "cuEventRecord"};
   DriverCall<Handle> query_event{library, "cuEventQuery"};
   DriverCall<Handle> synchronize_event{library, "cuEventSynchronize"};
+  DriverCall<Handle, Handle, unsigned> wait_for_event{library, "cuStreamWaitEvent"};
   DriverCall<float*, Handle, Handle> milliseconds_between{library, "cuEventElapsedTime"};
   DriverCall<Handle> destroy_event{library, "cuEventDestroy_v2"};
 
