@@ -16,7 +16,7 @@ add_library(sparsetile_op_tests OBJECT ${sources})
 target_link_libraries(sparsetile_op_tests PUBLIC sparsetile_test_support)
 target_compile_options(sparsetile_op_tests PRIVATE -O0)
 
-add_executable(sparsetile_tests)
+add_executable(sparsetile_tests attention/card/graph_test.cpp)
 target_link_libraries(sparsetile_tests PRIVATE
   sparsetile_op_tests sparsetile_static GTest::gtest_main)
 gtest_discover_tests(sparsetile_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

@@ -1,32 +1,29 @@
 #pragma once
 
+// Nothing else on the CPU knows how keys and values are stored.
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "attention/cpu_tasks.h"
 #include "cpu/attention.h"
 
 namespace sparsetile::attn {
 
-/// Where a run of a task's keys and values lies. Nothing else on the CPU knows how they are stored.
+/// Those of `keys`, which count from position `first` of a paged sequence, whose page exists.
+cpu::KeySet present_keys(const Problem& problem, const Task& task, std::int64_t first,
+                         cpu::KeySet keys);
+
+/// Where a run of a task's keys and values lies.
 class KeyRows {
  public:
   explicit KeyRows(const Problem& problem) : problem_(problem) {}
 
-  /// Takes at most cpu::kTileKeys keys, from position `first` of the sequence on.
-  void locate(const Task& task, std::int64_t first, int count) {
-    count_ = count;
-    const void** to = rows_.data();
-    for (const Tensor* tensor : {&problem_.k, &problem_.v}) {
-      const Dims& strides = tensor->strides;
-      const std::int64_t offset = task.batch * strides[0] + task.kv_head * strides[2] +
-                                  (task.sequence.kv_begin + first) * strides[1];
-      const auto* row = static_cast<const std::byte*>(cpu::address_of(*tensor, offset));
-      const std::int64_t step = strides[1] * size_of(tensor->dtype);
-      for (int key = 0; key < count; ++key) *to++ = row + key * step;
-    }
-  }
+  /// Takes at most cpu::kTileKeys keys, from position `first` of the sequence on. The last one is
+  /// present, and stands in for those that are not.
+  void locate(const Task& task, std::int64_t first, int count);
 
   void clear() { count_ = 0; }
 
@@ -42,9 +39,33 @@ class KeyRows {
   }
 
  private:
+  /// Points `keys` keys from `at` on to the rows from `[outer, inner, head]` on.
+  void place(int at, int keys, std::int64_t outer, std::int64_t inner, std::int64_t head);
+
   const Problem& problem_;
   std::array<const void*, 2 * cpu::kTileKeys> rows_{};
   std::size_t count_ = 0;
+};
+
+/// One thread's copy of a run of keys, under the problem's rotation.
+class RotatedKeys {
+ public:
+  RotatedKeys(const Problem& problem, const cpu::Kernels& kernels);
+
+  /// `rows` start at position `first` of the task's sequence. The result lasts until the next call.
+  cpu::Rows rotate(const Task& task, std::int64_t first, const KeyRows& rows);
+
+  const cpu::RowFormat& format() const { return format_; }
+
+ private:
+  const KeyRotation& rotation_;
+  const cpu::Kernels& kernels_;
+  cpu::RowFormat format_;
+  std::vector<float> frequencies_;
+  std::vector<float> numbers_;
+  std::int64_t stride_;
+  cpu::AlignedFloats rotated_;
+  std::array<const void*, cpu::kTileKeys> rows_{};
 };
 
 }  // namespace sparsetile::attn

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "attention/cpu_keys.h"
+
 namespace sparsetile::attn {
 namespace {
 
@@ -53,12 +55,17 @@ KeyTile Masks::next_tile(std::int64_t from) const {
   const std::int64_t side = std::int64_t{1} << shift;
   for (from = std::max(from, begin_ / kTileKeys * kTileKeys); from < end_; from += kTileKeys) {
     KeyTile tile{.first = from, .listed = keys_between(begin_ - from, end_ - from)};
-    if (!problem_.has_blocks()) return tile;
-    for (std::int64_t key = 0; key < kTileKeys && from + key < end_; key += side) {
+    const std::int64_t in_blocks =
+        problem_.has_blocks() ? std::min<std::int64_t>(kTileKeys, end_ - from) : 0;
+    for (std::int64_t key = 0; key < in_blocks; key += side) {
       const mask::Kind kind = mask::kind_of(problem_.blocks, list_, (from + key) >> shift);
       const KeySet keys = keys_between(key, key + side);
       if (kind == mask::Kind::kEmpty) tile.listed &= ~keys;
       if (kind == mask::Kind::kPartial) tile.partial |= tile.listed & keys;
+    }
+    if (tile.listed != 0 && problem_.paged()) {
+      tile.listed = present_keys(problem_, *task_, from, tile.listed);
+      tile.partial &= tile.listed;
     }
     if (tile.listed != 0) return tile;
   }

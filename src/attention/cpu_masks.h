@@ -21,7 +21,8 @@ struct KeyTile {
   cpu::KeySet partial = 0;
 };
 
-/// One thread's view of all the masks of a call: causal, window, block lists and function.
+/// One thread's view of all the masks of a call: causal, window, block lists, function and absent
+/// pages.
 class Masks {
  public:
   explicit Masks(const Problem& problem);

@@ -44,6 +44,10 @@ Tasks::Tasks(const Problem& problem, int threads)
   }
 }
 
+std::int64_t Tasks::most_keys() const {
+  return std::ranges::max(sequences_, {}, &mask::Sequence::keys).keys;
+}
+
 std::int64_t Tasks::head_blocks() const {
   return ceil_div<std::int64_t>(problem_.group_heads(), heads_);
 }

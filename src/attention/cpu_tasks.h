@@ -41,6 +41,8 @@ class Tasks {
 
   std::int64_t count() const { return ends_.back(); }
   int max_rows() const { return queries_ * heads_; }
+  /// The most keys of any sequence.
+  std::int64_t most_keys() const;
   Task operator[](std::int64_t item) const;
 
  private:

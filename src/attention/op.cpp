@@ -30,7 +30,7 @@ const Tensor* if_given(const std::optional<Tensor>& tensor) { return tensor ? &*
 class Call {
  public:
   Call(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
-       const attn::KeyRotation* rotation = nullptr)
+       const attn::Extras& extras)
       : options_(options),
         block_mask_(std::get_if<BlockMask>(&options.mask)),
         q_{"q", &q},
@@ -53,14 +53,14 @@ class Call {
     check_limit(k_, "keys", problem_.keys(), mask::kMaxLength);
     problem_.k_scale = attn::checked_scale(kCheck, k_scale_, problem_);
     problem_.v_scale = attn::checked_scale(kCheck, v_scale_, problem_);
-    if (rotation != nullptr) attn::add_rotation(kCheck, *rotation, problem_);
+    if (extras.rotation) attn::add_rotation(kCheck, *extras.rotation, problem_);
     add_logits();
     add_mask();
     const bool inherits =
         block_mask_ != nullptr && std::holds_alternative<std::monostate>(options.q_offset);
     mask::add_offset(kCheck, inherits ? block_mask_->q_offset : options.q_offset, q_,
                      problem_.batch);
-    plan_lists();
+    plan_lists(extras.lists);
   }
 
   Dims out_shape() const {
@@ -289,13 +289,15 @@ class Call {
 
   /// Sets the arrangement of the problem's lists, and drops what a call without pairs has no use
   /// for.
-  void plan_lists() {
+  void plan_lists(const std::optional<mask::Blocks>& ready) {
     const mask::Batch& batch = problem_.batch;
     if (!has_rows() || batch.keys == 0 || batch.count == 0) {
       problem_.mask = nullptr;
       problem_.score = nullptr;
     } else if (block_mask_ != nullptr) {
       layout_.emplace(block_mask_->shape);
+    } else if (ready) {
+      problem_.blocks = *ready;
     } else if (problem_.mask != nullptr) {
       own_lists_ = {mask::varies_by_sequence(*problem_.mask, batch) ? batch.count : 1,
                     problem_.mask->program().reads(mask::kHead) ? problem_.heads() : 1,
@@ -329,8 +331,9 @@ class Call {
     const auto& rotation = problem_.rotation;
     const Argument frequencies{"frequencies", rotation ? &rotation->frequencies : nullptr};
     const Argument places{"places", rotation ? &rotation->places : nullptr};
+    const Argument positions{"positions", rotation ? if_given(rotation->positions) : nullptr};
     kCheck.memory(std::array{q, k, v, sink_, q_starts_, kv_starts_, kv_lengths_, q_offsets, lists,
-                             block_table_, k_scale_, v_scale_, frequencies, places},
+                             block_table_, k_scale_, v_scale_, frequencies, places, positions},
                   results);
     if (block_mask_ != nullptr) mask::check_list_memory(kCheck, block_mask_->lists);
     if (problem_.mask != nullptr) mask::check_table_memory(kCheck, "mask", *problem_.mask, results);
@@ -364,41 +367,36 @@ class Call {
 
 }  // namespace
 
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionResult& result,
-               const AttentionOptions& options, const Context& context) {
-  Call call(q, k, v, options);
+void attn::attention_with(const Tensor& q, const Tensor& k, const Tensor& v,
+                          const AttentionResult& result, const AttentionOptions& options,
+                          const Extras& extras, const Context& context) {
+  Call call(q, k, v, options, extras);
   call.add_result(result);
   call.run(context);
 }
 
+std::size_t attn::workspace_bytes_with(const Tensor& q, const Tensor& k, const Tensor& v,
+                                       const AttentionResult& result,
+                                       const AttentionOptions& options, const Extras& extras) {
+  Call call(q, k, v, options, extras);
+  call.add_result(result);
+  return call.workspace_bytes();
+}
+
+void attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionResult& result,
+               const AttentionOptions& options, const Context& context) {
+  attn::attention_with(q, k, v, result, options, {}, context);
+}
+
 Dims attention_out_shape(const Tensor& q, const Tensor& k, const Tensor& v,
                          const AttentionOptions& options) {
-  return Call(q, k, v, options).out_shape();
+  return Call(q, k, v, options, {}).out_shape();
 }
 
 std::size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v,
                                       const AttentionResult& result,
                                       const AttentionOptions& options) {
-  Call call(q, k, v, options);
-  call.add_result(result);
-  return call.workspace_bytes();
-}
-
-void attn::rotated_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                             const KeyRotation& rotation, const AttentionResult& result,
-                             const AttentionOptions& options, const Context& context) {
-  Call call(q, k, v, options, &rotation);
-  call.add_result(result);
-  call.run(context);
-}
-
-std::size_t attn::rotated_attention_workspace_bytes(const Tensor& q, const Tensor& k,
-                                                    const Tensor& v, const KeyRotation& rotation,
-                                                    const AttentionResult& result,
-                                                    const AttentionOptions& options) {
-  Call call(q, k, v, options, &rotation);
-  call.add_result(result);
-  return call.workspace_bytes();
+  return attn::workspace_bytes_with(q, k, v, result, options, {});
 }
 
 }  // namespace sparsetile

@@ -62,6 +62,13 @@ void add_rotation(const Checks& check, const KeyRotation& rotation, Problem& pro
     check.fail("frequencies has shape {}, expected [{}, from 1 to {}]",
                to_string(frequencies->shape), problem.batch.count, problem.head_dim() / 2);
   }
+  if (rotation.positions) {
+    if (!problem.ragged()) check.fail("positions is given, expected it only with a flat q");
+    const Argument positions{"positions", &*rotation.positions};
+    check.view(positions, q);
+    check.dtype(positions, DType::kInt32);
+    check.shape(positions, {problem.queries()});
+  }
   if (!std::isfinite(rotation.factor)) {
     check.fail("the rotation's factor is {}, expected a finite number", rotation.factor);
   }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "attention/rotation.h"
+#include "attention/extras.h"
 #include "mask/kernels/blocks.h"
 #include "mask/kernels/captures.h"
 #include "mask/sequences.h"

@@ -31,7 +31,7 @@ class RowAttention {
     bool separate_values = false;
   };
 
-  /// At most kTileKeys keys. With bfloat16 queries, the rows are bfloat16.
+  /// At most kTileKeys keys. With bfloat16 queries, the rows are bfloat16 or e4m3.
   struct Step {
     RowFormat key_format;
     Rows keys;

@@ -20,6 +20,7 @@
 #include "cpu/simd/attend-inl.h"
 #include "cpu/simd/e4m3-inl.h"
 #include "cpu/simd/index-inl.h"
+#include "cpu/simd/rotate-inl.h"
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/select-inl.h"
 #include "cpu/simd/sums-inl.h"
@@ -57,6 +58,7 @@ constexpr Kernels kKernels{
     .dequantise = dequantise,
     .add_scaled = add_scaled,
     .sum_rows = sum_rows,
+    .rotate = rotate,
     .widen_e4m3 = widen_e4m3,
     .e4m3_to_bfloat16 = nullptr,
     .index_heads = kIndexHeads,

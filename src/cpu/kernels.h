@@ -117,6 +117,10 @@ struct Kernels {
   /// exactly.
   std::int64_t (*sum_rows)(std::span<const WeightedRow> terms, float start, DType dtype,
                            std::int64_t first, std::int64_t end, void* out);
+  /// Turns pair `i` of a row by `place * frequencies[i]` radians, and multiplies it by `factor`.
+  /// It is numbers `2i` and `2i + 1` if `interleaved`, else `i` and `i + frequencies.size()`.
+  void (*rotate)(std::span<const float> frequencies, float place, float factor, bool interleaved,
+                 float* row);
 
   void (*widen_e4m3)(const std::uint8_t* from, std::int64_t count, float* to);
   /// Null where `attend_bfloat16` is, and so is `index_bfloat16`.

@@ -1,6 +1,8 @@
 #include "attention/call.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "attention/functions.h"
 #include "core/arithmetic.h"
@@ -26,13 +28,15 @@ Array integers(const Case& spec, Random& random, const std::vector<std::int64_t>
 
 void add_lengths(Call& call, Random& random) {
   const Case& spec = call.spec;
-  if (!spec.ragged) {
+  const bool paged = spec.key.paged();
+  if (!spec.ragged || paged) {
     call.rows = spec.queries[0];
-    call.key_rows = std::ranges::max(spec.keys) + spec.padding;
-    call.has_kv_lengths = std::ranges::min(spec.keys) < call.key_rows;
+    call.key_rows =
+        round_up(std::ranges::max(spec.keys) + spec.padding, paged ? spec.page_size : 1);
+    call.has_kv_lengths = paged || std::ranges::min(spec.keys) < call.key_rows;
     if (call.has_kv_lengths) call.kv_lengths = integers(spec, random, spec.keys);
-    return;
   }
+  if (!spec.ragged) return;
   const auto starts = [&](const std::vector<std::int64_t>& lengths, std::int64_t& total) {
     std::vector<std::int64_t> values{random.one_in(2) ? spec.padding / 2 : 0};
     for (const std::int64_t length : lengths) values.push_back(values.back() + length);
@@ -40,7 +44,7 @@ void add_lengths(Call& call, Random& random) {
     return integers(spec, random, values);
   };
   call.q_starts = starts(spec.queries, call.rows);
-  call.kv_starts = starts(spec.keys, call.key_rows);
+  if (!paged) call.kv_starts = starts(spec.keys, call.key_rows);
 }
 
 void add_options(Call& call, Random& random) {
@@ -105,6 +109,103 @@ void fill_rows(Array& array, std::int64_t first, std::int64_t count, Random& ran
   }
 }
 
+/// Deals out shuffled pages, and gives their count. Some are spare, and sequences share some.
+std::int64_t add_block_table(Call& call, Random& random) {
+  const Case& spec = call.spec;
+  const std::vector<Extent> extents = call.extents();
+  const std::int64_t columns = call.key_rows / spec.page_size;
+  std::int64_t pages = 2;
+  for (const Extent& extent : extents) pages += ceil_div(extent.keys, spec.page_size);
+  std::vector<std::int64_t> free(pages);
+  std::iota(free.begin(), free.end(), 0);
+  random.shuffle(free);
+  call.block_table = Array(random.pick({DType::kInt32, DType::kInt64}), {spec.batch(), columns},
+                           spec.options_layout);
+  for (std::int64_t i = 0; i < call.block_table.size(); ++i) {
+    const std::int64_t first = i % columns * spec.page_size;
+    const auto absent = random.pick<std::int64_t>(
+        {-1, -1, -2, pages, INT64_MIN, INT64_MAX, (std::int64_t{1} << 32) + 1});
+    std::int64_t page = free.back();
+    if (first >= extents[i / columns].keys) {
+      page = random.one_in(2) ? free.front() : absent;
+    } else if (spec.holes && random.one_in(4)) {
+      page = absent;
+    } else if (i >= columns && first + spec.page_size <= extents[0].keys && random.one_in(8) &&
+               first + spec.page_size <= extents[i / columns].keys) {
+      page = call.block_table.get_integer(i % columns);
+    } else {
+      free.pop_back();
+    }
+    call.block_table.set_integer(i, page);
+  }
+  return pages;
+}
+
+void add_scales(Call& call, Random& random) {
+  const Case& spec = call.spec;
+  for (Array* scale : {&call.k_scale, &call.v_scale}) {
+    if (random.one_in(5)) continue;
+    *scale =
+        Array(random.pick({DType::kFloat32, DType::kFloat32, DType::kBFloat16}),
+              random.pick<Dims>({{}, {1}, {spec.kv_heads}, {spec.kv_heads}}), spec.options_layout);
+    for (std::int64_t i = 0; i < scale->size(); ++i) {
+      scale->set(i, static_cast<float>(random.between(30, 170)) / 100);
+    }
+  }
+}
+
+void add_rotation(Call& call, Random& random) {
+  const Case& spec = call.spec;
+  const std::int64_t most = spec.key.head_dim / 2;
+  const auto pairs =
+      random.pick({most, most, ceil_div<std::int64_t>(most, 2), random.between(1, most)});
+  call.frequencies = Array(DType::kFloat32, {spec.batch(), pairs}, spec.options_layout);
+  call.places = Array(DType::kInt32, {spec.batch(), 2}, spec.options_layout);
+  for (std::int64_t b = 0; b < spec.batch(); ++b) {
+    const float base = random.pick({1e4F, 5e5F});
+    for (std::int64_t i = 0; i < pairs; ++i) {
+      call.frequencies.set(b * pairs + i,
+                           std::pow(base, -static_cast<float>(i) / static_cast<float>(pairs)));
+    }
+    call.places.set_integer(2 * b, random.pick({0, 4, 70}));
+    // A negative shift stands for the large angles of a long context.
+    call.places.set_integer(2 * b + 1, random.pick({0, 3, 45, -100'000}));
+  }
+  call.rotation_factor = random.pick({1.0F, 1.14F});
+  call.interleaved = random.one_in(2);
+  call.has_positions = spec.ragged && !random.one_in(3);
+  call.positions = Array(DType::kInt32, {call.rows}, spec.options_layout);
+  for (std::int64_t i = 0; i < call.rows; ++i)
+    call.positions.set_integer(i, random.between(0, 900));
+}
+
+void add_page_pool(Call& call, Random& random) {
+  const Case& spec = call.spec;
+  const Key& key = spec.key;
+  const std::int64_t pages = add_block_table(call, random);
+  const bool quantised = key.storage == Storage::kE4m3Pages;
+  const auto pool = [&](std::int64_t width, Layout layout) {
+    // Padding is in units of 8 elements, which keeps only rows of 16 bits aligned.
+    if (quantised && layout == Layout::kPadded) layout = Layout::kContiguous;
+    return Array(quantised ? DType::kFloat8E4M3 : key.dtype,
+                 spec.head_major ? Dims{pages, spec.kv_heads, spec.page_size, width}
+                                 : Dims{pages, spec.page_size, spec.kv_heads, width},
+                 layout);
+  };
+  call.k = pool(key.head_dim, spec.qkv_layouts[1]);
+  call.v = pool(key.value_dim, spec.qkv_layouts[2]);
+  const std::vector<Extent> extents = call.extents();
+  for (std::int64_t b = 0; b < spec.batch(); ++b) {
+    for (std::int64_t n = 0; n < extents[b].keys * spec.kv_heads; ++n) {
+      const std::int64_t row = call.key_row(b, extents[b], n / spec.kv_heads, n % spec.kv_heads);
+      if (row < 0) continue;
+      for (Array* array : {&call.k, &call.v}) array->set_normal_row(row, Random(random.bits()));
+    }
+  }
+  if (quantised) add_scales(call, random);
+  if (key.rotated) add_rotation(call, random);
+}
+
 }  // namespace
 
 Call::Call(const Case& spec) : spec(spec) {
@@ -116,14 +217,19 @@ Call::Call(const Case& spec) : spec(spec) {
   const Key& key = spec.key;
   const std::int64_t batch = spec.ragged ? 1 : spec.batch();
   q = Array(key.dtype, {batch, rows, spec.heads(), key.head_dim}, spec.qkv_layouts[0]);
-  k = Array(key.dtype, {batch, key_rows, spec.kv_heads, key.head_dim}, spec.qkv_layouts[1]);
-  v = Array(key.dtype, {batch, key_rows, spec.kv_heads, key.value_dim}, spec.qkv_layouts[2]);
+  if (key.paged()) {
+    add_page_pool(*this, random);
+  } else {
+    k = Array(key.dtype, {batch, key_rows, spec.kv_heads, key.head_dim}, spec.qkv_layouts[1]);
+    v = Array(key.dtype, {batch, key_rows, spec.kv_heads, key.value_dim}, spec.qkv_layouts[2]);
+  }
   out = Array(key.dtype, {batch, rows, spec.heads(), key.value_dim}, spec.out_layout,
               Array::Role::kResult);
   lse = Array(DType::kFloat32, {batch, rows, spec.heads()}, spec.options_layout,
               Array::Role::kResult);
   for (const Extent& extent : extents()) {
     fill_rows(q, extent.q_begin, extent.queries, random);
+    if (key.paged()) continue;
     fill_rows(k, extent.kv_begin, extent.keys, random);
     fill_rows(v, extent.kv_begin, extent.keys, random);
   }
@@ -140,6 +246,8 @@ std::vector<Extent> Call::extents() const {
     if (spec.ragged) {
       one.q_begin = furthest = std::max(furthest, cut(q_starts, b, rows));
       one.queries = std::max<std::int64_t>(0, cut(q_starts, b + 1, rows) - one.q_begin);
+    }
+    if (spec.ragged && !spec.key.paged()) {
       one.kv_begin = cut(kv_starts, b, key_rows);
       one.keys = std::max<std::int64_t>(0, cut(kv_starts, b + 1, key_rows) - one.kv_begin);
     } else if (has_kv_lengths) {
@@ -154,6 +262,31 @@ std::vector<Extent> Call::extents() const {
     all.push_back(one);
   }
   return all;
+}
+
+std::int64_t Call::key_row(std::int64_t b, const Extent& extent, std::int64_t j,
+                           std::int64_t head) const {
+  if (!spec.key.paged()) return (extent.kv_begin + j) * spec.kv_heads + head;
+  const std::int64_t page = block_table.get_integer(b * block_table.width() + j / spec.page_size);
+  if (page < 0 || page >= k.shape()[0]) return -1;
+  const std::int64_t slot = j % spec.page_size;
+  return spec.head_major ? (page * spec.kv_heads + head) * spec.page_size + slot
+                         : (page * spec.page_size + slot) * spec.kv_heads + head;
+}
+
+void Call::add_pages(Device device, Arguments& arguments) {
+  for (Tensor* pages : {&arguments.k, &arguments.v}) {
+    if (!spec.head_major) break;
+    std::swap(pages->shape[1], pages->shape[2]);
+    std::swap(pages->strides[1], pages->strides[2]);
+  }
+  arguments.options.block_table = block_table.on(device);
+  if (k_scale.size() > 0) arguments.options.k_scale = k_scale.on(device);
+  if (v_scale.size() > 0) arguments.options.v_scale = v_scale.on(device);
+  if (!spec.key.rotated) return;
+  arguments.extras.rotation = {frequencies.on(device), places.on(device), rotation_factor,
+                               interleaved};
+  if (has_positions) arguments.extras.rotation->positions = positions.on(device);
 }
 
 void Call::add_mask(Device device, AttentionOptions& options) {
@@ -182,9 +315,10 @@ Arguments Call::arguments(Device device) {
   const auto formed = [&](Array& array) {
     return spec.ragged ? without_axis(array.on(device), 0) : array.on(device);
   };
+  const bool paged = spec.key.paged();
   Arguments made{formed(q),
-                 formed(k),
-                 formed(v),
+                 paged ? k.on(device) : formed(k),
+                 paged ? v.on(device) : formed(v),
                  {formed(out), formed(lse)},
                  {.causal = spec.causal,
                   .window = spec.window,
@@ -197,19 +331,19 @@ Arguments Call::arguments(Device device) {
   if (spec.offset == Offset::kNumber) options.q_offset = q_offset;
   if (spec.offset == Offset::kTensor) options.q_offset = q_offsets.on(device);
   if (has_kv_lengths) options.kv_lengths = kv_lengths.on(device);
-  if (spec.ragged) {
-    options.q_starts = q_starts.on(device);
-    options.kv_starts = kv_starts.on(device);
-  }
+  if (spec.ragged) options.q_starts = q_starts.on(device);
+  if (spec.ragged && !paged) options.kv_starts = kv_starts.on(device);
+  if (paged) add_pages(device, made);
   add_mask(device, options);
   return made;
 }
 
 void Call::run(const Arguments& arguments) {
-  const auto& [queries, keys, values, result, options] = arguments;
+  const auto& [queries, keys, values, result, options, extras] = arguments;
   const GuardedWorkspace workspace(
-      attention_workspace_bytes(queries, keys, values, result, options));
-  attention(queries, keys, values, result, options, workspace.context());
+      sparsetile::attn::workspace_bytes_with(queries, keys, values, result, options, extras));
+  sparsetile::attn::attention_with(queries, keys, values, result, options, extras,
+                                   workspace.context());
   out.fetch();
   lse.fetch();
   EXPECT_TRUE(workspace.is_intact()) << "wrote past the workspace";

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention/case.h"
+#include "attention/extras.h"
 #include "sparsetile/attention.h"
 #include "support/plain_array.h"
 
@@ -17,9 +18,11 @@ struct Arguments {
   Tensor q, k, v;
   AttentionResult result;
   AttentionOptions options;
+  sparsetile::attn::Extras extras{};
 };
 
-/// A sequence as the contract reads the arrays. Its rows count over the whole batch.
+/// A sequence as the contract reads the arrays. Its rows count over the whole batch, and pages have
+/// no `kv_begin`.
 struct Extent {
   std::int64_t q_begin, queries, kv_begin, keys, q_offset;
 };
@@ -35,14 +38,26 @@ struct Call {
   void run(Device device) { run(arguments(device)); }
 
   std::vector<Extent> extents() const;
+  /// The row of `k` and `v` that holds key `j` of sequence `b`, or -1 if its page does not exist.
+  std::int64_t key_row(std::int64_t b, const Extent& extent, std::int64_t j,
+                       std::int64_t head) const;
 
   Case spec;
   std::int64_t rows = 0;      // Lq or T
-  std::int64_t key_rows = 0;  // Lkv or N
+  std::int64_t key_rows = 0;  // Lkv, N or P * page_size
   Array q, k, v, out, lse;
   Array q_starts, kv_starts, kv_lengths, q_offsets, sink;
   bool has_kv_lengths = false;
   std::int64_t q_offset = 0;
+
+  Array block_table;
+  /// Of no elements when left out.
+  Array k_scale{DType::kFloat32, {0}, Layout::kContiguous};
+  Array v_scale{DType::kFloat32, {0}, Layout::kContiguous};
+  Array frequencies, places, positions;
+  bool has_positions = false;
+  float rotation_factor = 1;
+  bool interleaved = false;
 
   Array documents, gaps, biases;
   std::int64_t prefix = 0;
@@ -53,6 +68,7 @@ struct Call {
   std::vector<std::int8_t> blocks;
 
  private:
+  void add_pages(Device device, Arguments& arguments);
   void add_mask(Device device, AttentionOptions& options);
 
   PlainArray given_blocks_;

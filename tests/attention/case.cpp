@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "core/tensor.h"
 
 namespace sparsetile::test::attn {
@@ -42,7 +44,38 @@ void add_masks(Case& spec, Random& random) {
   spec.visited_eighths = static_cast<int>(random.between(1, 7));
 }
 
+void add_pages(Case& spec, Random& random) {
+  spec.page_size = random.pick<std::int64_t>({1, 3, 8, 16, 16, 16, 24, 32, 64, 100, 128, 256, 777});
+  spec.head_major = random.one_in(3);
+  spec.holes = random.one_in(3);
+  if (random.one_in(3)) {  // A decode step, or nearly one.
+    for (std::int64_t& queries : spec.queries) queries %= 5;
+    spec.queries[0] = std::max<std::int64_t>(spec.queries[0], 1);
+    if (!spec.ragged) std::ranges::fill(spec.queries, std::int64_t{spec.queries[0]});
+  }
+}
+
+std::string describe_pages(const Case& spec) {
+  if (!spec.key.paged()) return "";
+  return fmt::format(", {} pages of {}, e4m3 {}, holes {}, rotated {}",
+                     spec.head_major ? "head-major" : "token-major", spec.page_size,
+                     spec.key.storage == Storage::kE4m3Pages, spec.holes, spec.key.rotated);
+}
+
 }  // namespace
+
+Key random_key(std::uint64_t seed, bool may_be_float32) {
+  Random random(seed);
+  const auto size = [&] { return random.between(1, random.pick({8, 130, 576})); };
+  const DType narrow = random.pick({DType::kBFloat16, DType::kFloat16});
+  return {may_be_float32 && random.one_in(2) ? DType::kFloat32 : narrow,
+          size(),
+          size(),
+          random.one_in(2),
+          random.one_in(3),
+          random.one_in(3),
+          random.one_in(3)};
+}
 
 Case random_case(const Key& key, std::uint64_t seed) {
   Random random(seed * 1009 + key.head_dim);
@@ -60,6 +93,7 @@ Case random_case(const Key& key, std::uint64_t seed) {
   }
   spec.out_layout = result_layout(random);
   spec.options_layout = result_layout(random);
+  if (key.paged()) add_pages(spec, random);
   return spec;
 }
 
@@ -78,7 +112,7 @@ std::string to_string(const Case& spec) {
       "seed {}: {} {}, D {}/{}, queries {}, keys {}, padding {}, wild {}, heads {} x {}, causal "
       "{}, "
       "window {}, scale {}, softcap {}, sink {}, offset {}, {} of {} x {}, mask function {}, score "
-      "function {}, batch_invariant {}, layouts {} / {} / {} -> {}",
+      "function {}, batch_invariant {}, layouts {} / {} / {} -> {}{}",
       spec.seed, spec.ragged ? "ragged" : "dense", sparsetile::to_string(key.dtype), key.head_dim,
       key.value_dim, spec.queries, spec.keys, spec.padding, spec.wild, spec.kv_heads,
       spec.group_heads, spec.causal, spec.window.value_or(0), spec.scale.value_or(0), key.softcap,
@@ -86,7 +120,7 @@ std::string to_string(const Case& spec) {
       kMaskings.at(static_cast<int>(spec.masking)), spec.block.rows, spec.block.columns,
       key.mask_function, key.score_function, spec.batch_invariant,
       test::to_string(spec.qkv_layouts[0]), test::to_string(spec.qkv_layouts[1]),
-      test::to_string(spec.qkv_layouts[2]), test::to_string(spec.out_layout));
+      test::to_string(spec.qkv_layouts[2]), test::to_string(spec.out_layout), describe_pages(spec));
 }
 
 }  // namespace sparsetile::test::attn

@@ -11,6 +11,8 @@
 
 namespace sparsetile::test::attn {
 
+enum class Storage : std::uint8_t { kRows, kPages, kE4m3Pages };
+
 /// What decides the kernel that a call compiles. All else about a case is random.
 struct Key {
   DType dtype = DType::kBFloat16;
@@ -20,6 +22,17 @@ struct Key {
   bool softcap = false;
   bool mask_function = false;
   bool score_function = false;
+  Storage storage = Storage::kRows;
+  /// Pages hold keys that the call rotates.
+  bool rotated = false;
+
+  bool paged() const { return storage != Storage::kRows; }
+  constexpr Key in(Storage other, bool with_rotation = false) const {
+    Key key = *this;
+    key.storage = other;
+    key.rotated = with_rotation;
+    return key;
+  }
 };
 
 inline constexpr Key kPlain{};
@@ -27,7 +40,7 @@ inline constexpr Key kSmall{DType::kFloat16, 64, 64};
 inline constexpr Key kMasked{.mask_function = true};
 inline constexpr Key kScored{DType::kFloat16, 64, 64, true, true, true, true};
 
-/// All that the host model compiles.
+/// With kPagedKeys, all that the host model compiles.
 inline constexpr std::array kKeys{kPlain,
                                   kSmall,
                                   kMasked,
@@ -37,6 +50,18 @@ inline constexpr std::array kKeys{kPlain,
                                   Key{DType::kBFloat16, 576, 320},
                                   Key{DType::kFloat16, 72, 48, true, true},
                                   Key{DType::kBFloat16, 100, 100, false}};
+
+inline constexpr Key kPaged = kPlain.in(Storage::kPages);
+inline constexpr Key kPagedE4m3 = kSmall.in(Storage::kE4m3Pages);
+inline constexpr Key kPagedScored = kScored.in(Storage::kPages);
+inline constexpr Key kPagedRotated = kPlain.in(Storage::kPages, true);
+inline constexpr Key kPagedOdd = Key{DType::kBFloat16, 100, 100, false}.in(Storage::kPages);
+
+inline constexpr std::array kPagedKeys{kPaged, kPagedE4m3, kPagedScored, kPagedRotated, kPagedOdd};
+
+/// Other libraries' tiles did not divide these.
+inline constexpr std::array kAwkwardHeadSizes{48,  72,  96,  100, 120, 144, 160, 168,
+                                              192, 200, 216, 224, 240, 320, 576};
 
 enum class Masking : std::uint8_t {
   kNone,
@@ -53,6 +78,7 @@ enum class Offset : std::uint8_t { kDefault, kNumber, kTensor };
 struct Case {
   std::uint64_t seed = 0;
   Key key{};
+  /// `q` is flat, and so are keys that are not paged.
   bool ragged = false;
   /// Of each sequence. In the dense form, all have the queries of the first.
   std::vector<std::int64_t> queries{1};
@@ -75,6 +101,12 @@ struct Case {
   int visited_eighths = 4;
   bool batch_invariant = false;
 
+  std::int64_t page_size = 16;
+  /// A page lies in memory as `[Hkv, page_size, D]`.
+  bool head_major = false;
+  /// Some pages within the lengths do not exist.
+  bool holes = false;
+
   std::array<Layout, 3> qkv_layouts{};
   Layout out_layout = Layout::kContiguous;
   Layout options_layout = Layout::kContiguous;
@@ -83,6 +115,8 @@ struct Case {
   std::int64_t heads() const { return kv_heads * group_heads; }
 };
 
+/// Not paged.
+Key random_key(std::uint64_t seed, bool may_be_float32);
 Case random_case(const Key& key, std::uint64_t seed);
 
 /// One sequence, with nothing optional.

@@ -33,11 +33,15 @@ TEST_P(AttentionContract, ABlockThatTheListsLeaveOutIsMasked) {
 TEST_P(AttentionContract, RowsOfBlocksMayBeEmpty) {
   using Blocks = std::vector<std::int8_t>;
   for (const Blocks& blocks : {Blocks{0, 2, 2}, Blocks{2, 2, 0}, Blocks{0, 0, 0}}) {
-    Call call(with_blocks(kSmall, 300, 100));
-    call.blocks = blocks;
-    call.run(device());
-    EXPECT_TRUE(matches_reference(call));
-    EXPECT_EQ(call.lse.get(blocks[0] == 0 ? 0 : 299), -kInfinity);
+    for (const bool ragged : {false, true}) {
+      Case spec = with_blocks(kSmall, 300, 100);
+      spec.ragged = ragged;
+      Call call(spec);
+      call.blocks = blocks;
+      call.run(device());
+      EXPECT_TRUE(matches_reference(call));
+      EXPECT_EQ(call.lse.get(blocks[0] == 0 ? 0 : 299), -kInfinity);
+    }
   }
 }
 
@@ -46,6 +50,10 @@ TEST_P(AttentionContract, EveryBlockSize) {
     Case spec = with_blocks(kMasked, 270, 300, block);
     EXPECT_TRUE(is_right(spec, device()));
     spec.masking = Masking::kBuilt;
+    EXPECT_TRUE(is_right(spec, device()));
+    spec.ragged = true;
+    spec.queries = {40, 130};
+    spec.keys = {140, 70};
     EXPECT_TRUE(is_right(spec, device()));
   }
 }

@@ -18,8 +18,9 @@ constexpr Device kCard{DeviceType::kCuda, 0};
 
 /// Spoils a right call: 2 sequences of 5 queries and 7 keys, with 4 and 2 heads.
 template <class ErrorType = InvalidArgument>
-void expect_refusal(std::string_view text, const Change& change, bool ragged = false) {
-  Call call({.key = kScored,
+void expect_refusal(std::string_view text, const Change& change, bool ragged = false,
+                    Storage storage = Storage::kRows) {
+  Call call({.key = kScored.in(storage),
              .ragged = ragged,
              .queries = {5, 5},
              .keys = {7, 7},
@@ -81,6 +82,33 @@ TEST(AttentionErrors, Forms) {
       "expected [B + 1]", [](Arguments& a) { a.options.q_starts->shape = {0}; }, true);
   expect_refusal(
       "expected only one", [](Arguments& a) { a.options.kv_lengths = a.options.kv_starts; }, true);
+}
+
+TEST(AttentionErrors, Pages) {
+  const auto refused = [](std::string_view text, const Change& change) {
+    expect_refusal(text, change, true, Storage::kE4m3Pages);
+  };
+  refused("kv_lengths is not given", [](Arguments& a) { a.options.kv_lengths = {}; });
+  refused("expected kv_lengths instead",
+          [](Arguments& a) { a.options.kv_starts = a.options.q_starts; });
+  refused("q_starts is not given", [](Arguments& a) { a.options.q_starts = {}; });
+  refused("expected [2, P]", [](Arguments& a) { a.options.block_table->shape[0] = 1; });
+  refused("block_table is float32",
+          [](Arguments& a) { a.options.block_table->dtype = DType::kFloat32; });
+  refused("expected [num_pages, page_size, Hkv, D]",
+          [](Arguments& a) { a.k = without_axis(a.k, 0); });
+  refused("has page size 8, expected 16", [](Arguments& a) { a.v.shape[1] = 8; });
+  refused("has page size 0", [](Arguments& a) { a.k.shape[1] = a.v.shape[1] = 0; });
+  refused("v is float16", [](Arguments& a) { a.v.dtype = DType::kFloat16; });
+  refused("only pages, with a block_table", [](Arguments& a) { a.options.block_table = {}; });
+  refused("v_scale has shape [4], expected one number or [2]",
+          [](Arguments& a) { a.options.v_scale = a.options.sink; });
+  expect_refusal(
+      "k_scale is given with k and v of float16",
+      [](Arguments& a) { a.options.k_scale = a.options.sink; }, false, Storage::kPages);
+  expect_refusal<Unsupported>(
+      "pages of 16 keys a sequence",
+      [](Arguments& a) { a.options.block_table->shape[1] = 1 << 25; }, false, Storage::kPages);
 }
 
 TEST(AttentionErrors, AMaskForAnotherCall) {

@@ -42,8 +42,7 @@ class AttentionSweep : public AttentionProperty {
 };
 
 TEST_P(AttentionSweep, HeadSizesThatBrokeOtherPlanners) {
-  for (const std::int64_t size :
-       {48, 72, 96, 100, 120, 144, 160, 168, 192, 200, 216, 224, 240, 320, 576}) {
+  for (const std::int64_t size : kAwkwardHeadSizes) {
     for (const bool ragged : {false, true}) {
       const Case spec{.key = {DType::kBFloat16, size, size},
                       .ragged = ragged,
@@ -58,17 +57,7 @@ TEST_P(AttentionSweep, HeadSizesThatBrokeOtherPlanners) {
 
 TEST_P(AttentionSweep, AnyKey) {
   for (int seed = 0; seed < (on_gpu() ? 8 : 80); ++seed) {
-    Random random(seed);
-    const auto size = [&] { return random.between(1, random.pick({8, 130, 576})); };
-    const DType narrow = random.pick({DType::kBFloat16, DType::kFloat16});
-    const Key key{!on_gpu() && random.one_in(2) ? DType::kFloat32 : narrow,
-                  size(),
-                  size(),
-                  random.one_in(2),
-                  random.one_in(3),
-                  random.one_in(3),
-                  random.one_in(3)};
-    check(key, 1, seed);
+    check(random_key(seed, !on_gpu()), 1, seed);
   }
 }
 

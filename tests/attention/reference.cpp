@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
 
 #include "attention/call.h"
 #include "support/accuracy.h"
@@ -16,10 +17,64 @@ constexpr std::int64_t kWorkLimit = 8'000'000;
 
 using Rows = std::vector<std::vector<float>>;
 
+/// One head's keys and values, scaled and rotated. A key whose page does not exist is empty.
+struct Stream {
+  Rows keys, values;
+};
+
 /// A query of one head.
 struct Query {
   std::int64_t b, h, index, position;
 };
+
+std::int64_t place_of(const Call& call, std::int64_t b, const Extent& extent, std::int64_t j) {
+  const std::int64_t from_end = extent.keys - j;
+  if (call.has_positions && from_end <= extent.queries) {
+    return call.positions.get_integer(extent.q_begin + extent.queries - from_end);
+  }
+  return j < call.places.get_integer(2 * b) ? j : j - call.places.get_integer(2 * b + 1);
+}
+
+void rotate(const Call& call, std::int64_t b, std::int64_t place, std::vector<float>& key) {
+  const std::int64_t pairs = call.frequencies.width();
+  for (std::int64_t i = 0; i < pairs; ++i) {
+    const double angle = static_cast<float>(place) * call.frequencies.get(b * pairs + i);
+    float& x = key[call.interleaved ? 2 * i : i];
+    float& y = key[call.interleaved ? 2 * i + 1 : i + pairs];
+    const auto turned =
+        std::complex<double>(x, y) * std::polar<double>(call.rotation_factor, angle);
+    x = static_cast<float>(turned.real());
+    y = static_cast<float>(turned.imag());
+  }
+}
+
+Stream stream_of(const Call& call, std::int64_t b, const Extent& extent, std::int64_t head) {
+  const auto scaled = [&](std::vector<float> row, const Array& scale) {
+    const float factor = scale.size() > 0 ? scale.get(head % scale.size()) : 1;
+    for (float& number : row) number *= factor;
+    return row;
+  };
+  Stream stream{Rows(extent.keys), Rows(extent.keys)};
+  for (std::int64_t j = 0; j < extent.keys; ++j) {
+    const std::int64_t row = call.key_row(b, extent, j, head);
+    if (row < 0) continue;
+    stream.keys[j] = scaled(call.k.row(row), call.k_scale);
+    stream.values[j] = scaled(call.v.row(row), call.v_scale);
+    if (call.spec.key.rotated) rotate(call, b, place_of(call, b, extent, j), stream.keys[j]);
+  }
+  return stream;
+}
+
+/// As the plain formula would hold it.
+Stream in_input_type(const Key& key, Stream stream) {
+  if (key.storage != Storage::kE4m3Pages && !key.rotated) return stream;
+  for (Rows* rows : {&stream.keys, &stream.values}) {
+    for (std::vector<float>& row : *rows) {
+      for (float& number : row) number = rounded_to(key.dtype, number);
+    }
+  }
+  return stream;
+}
 
 std::int64_t place_in(std::int64_t index, std::int64_t extent) {
   return std::clamp<std::int64_t>(index < 0 ? index + extent : index, 0, extent - 1);
@@ -75,8 +130,9 @@ struct Attended {
 /// `round` is applied wherever the plain formula would store the input type.
 template <class Real, class Round>
 Attended<Real> attend(const Call& call, const Query& query, const std::vector<float>& q,
-                      const Rows& keys, const Rows& values,
-                      const std::vector<std::int64_t>& visible, const Round& round) {
+                      const Stream& stream, const std::vector<std::int64_t>& visible,
+                      const Round& round) {
+  const auto& [keys, values] = stream;
   const Real sink = call.spec.sink ? call.sink.get(query.h) : -kInfinity;
   Attended<Real> result{std::vector<Real>(call.spec.key.value_dim), sink};
   if (visible.empty() || sink == kInfinity) return result;
@@ -106,18 +162,15 @@ class Comparison {
 
   void add_sequence(std::int64_t b, const Extent& extent, std::int64_t step) {
     for (std::int64_t group = 0; group < spec_.kv_heads; ++group) {
-      Rows keys, values;
-      for (std::int64_t j = extent.kv_begin; j < extent.kv_begin + extent.keys; ++j) {
-        keys.push_back(call_.k.row(j * spec_.kv_heads + group));
-        values.push_back(call_.v.row(j * spec_.kv_heads + group));
-      }
+      const Stream stream = stream_of(call_, b, extent, group);
+      const Stream rounded = in_input_type(spec_.key, stream);
       for (std::int64_t n = 0; n < extent.queries * spec_.group_heads; ++n) {
         const std::int64_t i = n / spec_.group_heads;
         const std::int64_t h = group * spec_.group_heads + n % spec_.group_heads;
         const std::int64_t row = (extent.q_begin + i) * spec_.heads() + h;
         owned_[row] = true;
         if (i == 0 || i == extent.queries - 1 || Random(row).one_in(step)) {
-          compare(row, {b, h, i, extent.q_offset + i}, keys, values);
+          compare(row, {b, h, i, extent.q_offset + i}, stream, rounded);
         } else if (std::isnan(call_.lse.get(row)) ||
                    !std::ranges::all_of(call_.out.row(row),
                                         [](float x) { return std::isfinite(x); })) {
@@ -136,15 +189,14 @@ class Comparison {
   }
 
  private:
-  void compare(std::int64_t row, const Query& query, const Rows& keys, const Rows& values) {
+  void compare(std::int64_t row, const Query& query, const Stream& stream, const Stream& rounded) {
     std::vector<std::int64_t> visible;
-    for (std::int64_t kv = 0; kv < std::ssize(keys); ++kv) {
-      if (is_visible(call_, query, kv)) visible.push_back(kv);
+    for (std::int64_t kv = 0; kv < std::ssize(stream.keys); ++kv) {
+      if (!stream.keys[kv].empty() && is_visible(call_, query, kv)) visible.push_back(kv);
     }
     const std::vector<float> q = call_.q.row(row);
-    const auto exact =
-        attend<double>(call_, query, q, keys, values, visible, [](double x) { return x; });
-    const auto plain = attend<float>(call_, query, q, keys, values, visible,
+    const auto exact = attend<double>(call_, query, q, stream, visible, [](double x) { return x; });
+    const auto plain = attend<float>(call_, query, q, rounded, visible,
                                      [&](float x) { return rounded_to(spec_.key.dtype, x); });
     if (!is_close_logarithm(call_.lse.get(row), exact.lse)) {
       complain(row, fmt::format("has lse {}, expected {} over {} keys", call_.lse.get(row),

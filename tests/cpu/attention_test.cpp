@@ -20,6 +20,37 @@ TEST_P(CpuKernels, RandomAttentionMatchesTheReference) {
   }
 }
 
+TEST_P(CpuKernels, RandomPagedAttentionMatchesTheReference) {
+  for (int seed = 0; seed < 12; ++seed) {
+    Random random(seed);
+    const Key key{.dtype = kTypes[seed % 3],
+                  .head_dim = random.between(2, 70),
+                  .value_dim = random.between(1, 24),
+                  .aligned = random.one_in(2),
+                  .storage = seed % 2 == 0 ? Storage::kPages : Storage::kE4m3Pages,
+                  .rotated = seed < 6};
+    EXPECT_TRUE(is_right(random_case(key, seed), Device{}));
+  }
+}
+
+TEST_P(CpuKernels, ALongSequenceAmongShortOnesGivesTheSameBitsOnAnyThreads) {
+  Call call({.key = Key{.head_dim = 16, .value_dim = 16}.in(Storage::kPages),
+             .ragged = true,
+             .queries = {1, 1, 30, 2, 1, 1, 1},
+             .keys = {50, 7000, 30, 4100, 9, 300, 64},
+             .kv_heads = 2,
+             .group_heads = 2,
+             .causal = true,
+             .holes = true});
+  cpu::set_threads(1);
+  call.run(Device{});
+  EXPECT_TRUE(matches_reference(call));
+  const auto expected = std::pair{call.out.bytes(), call.lse.bytes()};
+  cpu::set_threads(4);
+  call.run(Device{});
+  EXPECT_TRUE(std::pair(call.out.bytes(), call.lse.bytes()) == expected);
+}
+
 // The threads decide how many rows a task has, and whether its segments are shared out.
 TEST_P(CpuKernels, AttentionsBitsDoNotDependOnThreads) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
