@@ -73,6 +73,9 @@ TVMFFIAny call_attention(Arguments& arguments) {
   options.q_starts = arguments.optional_tensor({"q_starts"});
   options.kv_starts = arguments.optional_tensor({"kv_starts"});
   options.kv_lengths = arguments.optional_tensor({"kv_lengths"});
+  options.block_table = arguments.optional_tensor({"block_table"});
+  options.k_scale = arguments.optional_tensor({"k_scale"});
+  options.v_scale = arguments.optional_tensor({"v_scale"});
   const std::optional<Tensor> lists = arguments.optional_tensor({"the mask"});
   QueryOffset mask_offset = read_offset_array(arguments);
   TracedFunction mask(arguments, kMaskTable);

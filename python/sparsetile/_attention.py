@@ -11,8 +11,9 @@ from sparsetile._tracing.combinable import Function
 _WIDEST_HEAD = 576
 
 _INPUTS = (
-    "q", "k", "v", "sink", "q_offset", "q_starts", "kv_starts", "kv_lengths",
-    "the mask", "the mask's q_offset", "a table of the mask or score function",
+    "q", "k", "v", "sink", "q_offset", "q_starts", "kv_starts", "kv_lengths", "block_table",
+    "k_scale", "v_scale", "the mask", "the mask's q_offset",
+    "a table of the mask or score function",
 )  # fmt: skip
 ATTENTION = Operation(
     "attention",
@@ -37,7 +38,10 @@ def attention(
     q_offset: int | Array | None = None,
     q_starts: Array | None = None,
     kv_starts: Array | None = None,
+    block_table: Array | None = None,
     kv_lengths: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
 ) -> tuple[Array, Array]:
@@ -45,8 +49,10 @@ def attention(
 
         dense:   q [B, Lq, Hq, D]  k [B, Lkv, Hkv, D]  v [B, Lkv, Hkv, Dv]
         ragged:  q [T, Hq, D]      k [N, Hkv, D]       v [N, Hkv, Dv]
+        paged:   q either          k, v [num_pages, page_size, Hkv, D or Dv]
 
-    `Hq` is a multiple of `Hkv`. Pass head-major tensors as transposed views.
+    `Hq` is a multiple of `Hkv`. Pass head-major tensors as transposed views. Pages have `q`'s
+    type, or are both e4m3.
 
     Args:
         mask: A `BlockMask`, or a function `(b, h, q, kv) -> bool` whose blocks the call sorts.
@@ -58,8 +64,12 @@ def attention(
         sink: `[Hq]`: one more logit a head, whose value is zero.
         q_offset: A number or `[B]`: query `i` stands at `q_offset + i`. The default is the
             BlockMask's, or else aligns each sequence's last query with its last key.
-        q_starts, kv_starts: `[B + 1]`, for the ragged form: where each sequence's rows begin.
-        kv_lengths: `[B]`, for the dense form: how many of each sequence's keys exist.
+        q_starts, kv_starts: `[B + 1]`: where each sequence's rows begin in a flat `q`, and in
+            flat keys.
+        block_table: `[B, P]`: each sequence's pages in order. It selects the paged form, and needs
+            `kv_lengths`. The keys of a page that does not exist are masked.
+        kv_lengths: `[B]`, for dense or paged keys: how many of each sequence's keys exist.
+        k_scale, v_scale: Arrays of one number or `[Hkv]`, which multiply what e4m3 pages hold.
         batch_invariant: Makes a row's bits independent of the other rows of the call.
         out: The array to write the result to.
 
@@ -85,7 +95,10 @@ def attention(
         raise wrong_type(name, "mask", mask, expected)
     steps, numbers, tables = NO_PROGRAM if score is None else trace(name, "score", score, q)
     offset, offsets = split_offset(name, q_offset)
-    inputs = (q, k, v, sink, offsets, q_starts, kv_starts, kv_lengths, *mask_arrays, *tables)
+    inputs = (
+        q, k, v, sink, offsets, q_starts, kv_starts, kv_lengths, block_table, k_scale, v_scale,
+        *mask_arrays, *tables,
+    )  # fmt: skip
     scalars = (
         None if scale is None else real(name, "scale", scale),
         None if softcap is None else real(name, "softcap", softcap),

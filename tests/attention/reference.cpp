@@ -185,7 +185,8 @@ class Comparison {
     for (std::int64_t row = 0; row < call_.lse.size(); ++row) {
       if (!owned_[row]) compare(row, {0, row % spec_.heads(), 0, 0}, {}, {});
     }
-    return complaint_.empty() ? accuracy_.holds() : testing::AssertionFailure() << complaint_;
+    if (!complaint_.empty()) return testing::AssertionFailure() << complaint_;
+    return lse_accuracy_.holds() ? accuracy_.holds() : lse_accuracy_.holds() << " (lse)";
   }
 
  private:
@@ -198,7 +199,10 @@ class Comparison {
     const auto exact = attend<double>(call_, query, q, stream, visible, [](double x) { return x; });
     const auto plain = attend<float>(call_, query, q, rounded, visible,
                                      [&](float x) { return rounded_to(spec_.key.dtype, x); });
-    if (!is_close_logarithm(call_.lse.get(row), exact.lse)) {
+    if (spec_.key.rotated && !visible.empty() && std::isfinite(exact.lse)) {
+      // Rotated keys are rounded to the input type, which alone can move lse by more than 1e-3.
+      lse_accuracy_.add(row, call_.lse.get(row), plain.lse, exact.lse);
+    } else if (!is_close_logarithm(call_.lse.get(row), exact.lse)) {
       complain(row, fmt::format("has lse {}, expected {} over {} keys", call_.lse.get(row),
                                 exact.lse, visible.size()));
     }
@@ -220,6 +224,7 @@ class Comparison {
   const Call& call_;
   const Case& spec_;
   Accuracy accuracy_;
+  Accuracy lse_accuracy_{DType::kFloat32};
   std::vector<bool> owned_;
   std::string complaint_;
 };
