@@ -17,7 +17,8 @@ class Launcher {
       : problem_(problem),
         plan_(plan),
         context_(context),
-        kernels_(kernel_set(plan.variant)),
+        facts_(gpu::device_facts(problem.q.device.index)),
+        kernels_(kernel_set(plan.variant, facts_)),
         q_(staged(problem.q, plan.q_at)),
         out_(staged(problem.out, plan.out_at)),
         params_(common_params()) {}
@@ -39,7 +40,7 @@ class Launcher {
     attend(attention, plan_.pass, {});
     if (plan_.splitting) {
       launch(*join, {plan_.splitting->join_blocks, 0, true},
-             JoinParams{gpu::make_view<4>(out_), params_.tiling, params_.spans, params_.partials,
+             JoinParams{params_.out_rows, params_.tiling, params_.spans, params_.partials,
                         params_.results, plan_.variant.value_dim,
                         plan_.variant.dtype == DType::kFloat16});
     }
@@ -73,6 +74,8 @@ class Launcher {
 
   AttentionParams common_params() const {
     AttentionParams params{};
+    params.q_rows = gpu::make_view<4>(q_);
+    params.out_rows = gpu::make_view<4>(out_);
     params.sequences = {gpu::make_view<1>(problem_.q_starts), gpu::make_view<1>(problem_.q_offsets),
                         problem_.q_offset, static_cast<i32>(problem_.sequences())};
     params.scale = static_cast<float>(problem_.scale * std::numbers::log2e);
@@ -90,8 +93,8 @@ class Launcher {
 
   void share(const Sharing& sharing) {
     const Tiling& tiling = sharing.pass.tiling;
-    const Unions unions{scratch<i32>(sharing.sizes_at), scratch<i32>(sharing.rows_at),
-                        scratch<u32>(sharing.masks_at), sharing.capacity};
+    const Unions unions{scratch<i32>(sharing.sizes_at), scratch<void>(sharing.rows_at),
+                        scratch<u32>(sharing.masks_at), sharing.capacity, sharing.short_rows};
     launch(load(kernels_.unions), {tiling.items, sharing.union_shared_bytes},
            UnionParams{params_.picks[0], params_.sequences, tiling, unions});
     launch(load(kernels_.work_lists), {1, kScheduleSharedBytes, true},
@@ -118,8 +121,10 @@ class Launcher {
           {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
           gpu::Swizzle::k128Bytes);
     };
-    params_.q = slab_map(q_);
-    params_.out = slab_map(out_);
+    if (facts_.is_hopper()) {
+      params_.q = slab_map(q_);
+      params_.out = slab_map(out_);
+    }
     params_.tiling = tiling;
     params_.work = work(pass);
     params_.unions = unions;
@@ -129,6 +134,7 @@ class Launcher {
   const Problem& problem_;
   const Plan& plan_;
   const Context& context_;
+  const gpu::DeviceFacts& facts_;
   const KernelSet& kernels_;
   Tensor q_;
   Tensor out_;

@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
+constexpr std::int64_t kMaxShortRows = std::int64_t{1} << 15;
 constexpr std::size_t kWorkspaceAlignment = 256;
 
 // What splitting costs, in tiles of keys: joining the parts, and a span that holds two items.
@@ -80,9 +81,9 @@ class PlanMaker {
   Plan make() {
     plan_.variant = variant_of(problem_);
     const int heads = plan_.variant.group_heads;
-    const int neighbours = tile_neighbours();
+    const int neighbours = tile_neighbours(wide_rows(facts_));
     if (narrow_heads(heads) == 0) {
-      plan_.pass = make_pass(true, 1, kWideRows);
+      plan_.pass = make_pass(true, 1, wide_rows(facts_));
     } else if (dense_ && neighbours > 1 && !problem_.q_starts) {
       plan_.pass = make_pass(true, neighbours, heads);
     } else {
@@ -106,10 +107,10 @@ class PlanMaker {
   }
 
   /// How many queries may take their keys from one gather.
-  int tile_neighbours() const {
+  int tile_neighbours(int rows) const {
     if (problem_.batch_invariant || problem_.extra) return 1;
     return static_cast<int>(std::min<std::int64_t>(
-        {kWideRows / problem_.group_heads(), kMaxTileQueries, problem_.queries()}));
+        {rows / problem_.group_heads(), kMaxTileQueries, problem_.queries()}));
   }
 
   Pass make_pass(bool wide, int tile_queries, int tile_heads) const {
@@ -127,26 +128,45 @@ class PlanMaker {
     tiling.by_tile_heads = device::Divisor::of(tile_heads);
     tiling.by_query_tiles = device::Divisor::of(tiling.query_tiles);
     tiling.by_head_blocks = device::Divisor::of(tiling.head_blocks);
-    const Storage storage = wide ? wide_storage() : narrow_storage(tile_heads);
-    return {wide, tiling, {std::min(tiling.items, facts_.multiprocessors), storage.bytes()}};
+    return {wide,
+            tiling,
+            {std::min(tiling.items, facts_.multiprocessors), shared_bytes(wide, tile_heads)}};
+  }
+
+  int shared_bytes(bool wide, int tile_heads) const {
+    if (facts_.is_hopper()) return (wide ? wide_storage() : narrow_storage(tile_heads)).bytes();
+    return portable_storage(wide ? kPortableWideRows : tile_heads, plan_.variant.head_dim,
+                            facts_.shared_bytes)
+        .bytes();
+  }
+
+  std::int64_t paying_capacity(int tile_queries) const {
+    const std::int64_t largest = largest_paying_union(tile_queries * problem_.source.picks());
+    return round_up<std::int64_t>(std::min(problem_.source.rows(), largest), kTileKeys);
   }
 
   void plan_sharing(const Pass& pass) {
     const std::int64_t items = pass.tiling.items;
     const std::int64_t rows = problem_.source.rows();
-    const std::int64_t largest =
-        largest_paying_union(pass.tiling.tile_queries * problem_.source.picks());
-    const std::int64_t capacity = round_up<std::int64_t>(std::min(rows, largest), kTileKeys);
+    // Smaller tiles have more unions. So that they take no more memory than Hopper's, their rows
+    // have 16 bits where that serves, and their capacity is held down.
+    const bool short_rows = !facts_.is_hopper() && rows <= kMaxShortRows;
+    const int row_bytes = short_rows ? 2 : 4;
+    const int queries = pass.tiling.tile_queries;
+    const int most_queries = tile_neighbours(kWideRows);
+    const std::int64_t capacity =
+        std::min(paying_capacity(queries), paying_capacity(most_queries) * 4 / row_bytes * queries /
+                                               most_queries / kTileKeys * kTileKeys);
     const UnionStorage storage{rows, pass.tiling.tile_queries, capacity};
     // Too few tiles would leave multiprocessors idle that single queries can fill.
     if (capacity == 0 || items < facts_.multiprocessors || storage.bytes() > facts_.shared_bytes)
       return;
 
-    Sharing sharing{.pass = pass};
+    Sharing sharing{.pass = pass, .short_rows = short_rows};
     sharing.capacity = static_cast<int>(capacity);
     sharing.union_shared_bytes = static_cast<int>(storage.bytes());
     sharing.sizes_at = reserve(items, sizeof(i32));
-    sharing.rows_at = reserve(items * capacity, sizeof(i32));
+    sharing.rows_at = reserve(items * capacity, row_bytes);
     sharing.masks_at = reserve(items * storage.mask_words(), sizeof(u32));
     for (Pass* listed : {&sharing.pass, &plan_.pass}) {
       listed->counters_at = reserve(1, sizeof(WorkCounters));
@@ -174,7 +194,7 @@ class PlanMaker {
     Pass& pass = plan_.pass;
     const int units = pass.tiling.units;
     const int most_teams = facts_.multiprocessors / pass.tiling.head_blocks;
-    const int join_cost = pass.wide ? kWideJoinCost : kNarrowJoinCost;
+    const int join_cost = pass.wide && facts_.is_hopper() ? kWideJoinCost : kNarrowJoinCost;
     int tiles = tiles_of(static_cast<int>(problem_.source.picks()));
     if (problem_.extra) tiles += tiles_of(static_cast<int>(problem_.extra->picks()));
     if (most_teams < 2 || tiles <= join_cost || units >= kScheduleThreads ||
@@ -220,6 +240,10 @@ class PlanMaker {
 
 int narrow_heads(int group_heads) {
   return group_heads <= NarrowScratch::kMaxHeads ? round_up(group_heads, 8) : 0;
+}
+
+int wide_rows(const gpu::DeviceFacts& facts) {
+  return facts.is_hopper() ? kWideRows : kPortableWideRows;
 }
 
 Tensor split_heads(const Tensor& tensor, std::int64_t groups) {

@@ -41,6 +41,7 @@ struct Pass {
 struct Sharing {
   Pass pass;
   int capacity = 0;
+  bool short_rows = false;
   int union_shared_bytes = 0;
   std::size_t sizes_at = 0;
   std::size_t rows_at = 0;
@@ -68,7 +69,7 @@ struct Plan {
   Pass pass;
   std::optional<Sharing> sharing;
   std::optional<Splitting> splitting;
-  /// Packed copies, for layouts that the copy engine cannot address.
+  /// Packed copies, for layouts whose rows are not contiguous and aligned.
   std::optional<std::size_t> q_at;
   std::optional<std::size_t> out_at;
   std::size_t workspace_bytes = 0;
@@ -83,6 +84,9 @@ Tensor split_heads(const Tensor& tensor, std::int64_t groups);
 /// The columns of the narrow kernel for this many heads in a group; 0 where the wide one runs.
 int narrow_heads(int group_heads);
 
+/// The rows of the wide kernel.
+int wide_rows(const gpu::DeviceFacts& facts);
+
 struct KernelSet {
   gpu::KernelSpec narrow;
   gpu::KernelSpec wide;
@@ -93,10 +97,10 @@ struct KernelSet {
   gpu::KernelSpec join_many;
 };
 
-/// Built once for each variant.
-const KernelSet& kernel_set(const Variant& variant);
+/// Built once for each variant and kind of card.
+const KernelSet& kernel_set(const Variant& variant, const gpu::DeviceFacts& facts);
 
 /// Every kernel that a call of this variant may launch, staging copies aside.
-std::vector<gpu::KernelSpec> kernels_for(const Variant& variant);
+std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architecture);
 
 }  // namespace sparsetile::mla

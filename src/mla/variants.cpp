@@ -2,8 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "gpu/kernel_list.h"
+#include "mla/kernels/storage.h"
 #include "mla/plan.h"
 
 namespace sparsetile::mla {
@@ -19,20 +21,30 @@ gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape) {
           "mla::JoinParams", kJoinThreads,           shape.resident_blocks};
 }
 
-KernelSet make_kernel_set(const Variant& variant) {
+gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::DeviceFacts& facts) {
   const std::string shape = fmt::format(
       "mla::Shape<device::Half::{}, {}, {}, {}, mla::KeyFormat::{}, mla::KeyFormat::{}>",
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", variant.head_dim,
       variant.value_dim, variant.aligned_keys, format_name(variant.format),
       format_name(variant.extra_format));
-  return {.narrow = {"mla_narrow", "mla/kernels/narrow.cuh",
-                     fmt::format("mla::attend_narrow<{}, {}>", shape,
-                                 narrow_heads(variant.group_heads)),
-                     "mla::AttentionParams", kAttentionThreads},
-          .wide = {"mla_wide", "mla/kernels/wide.cuh", fmt::format("mla::attend_wide<{}>", shape),
-                   "mla::AttentionParams", kAttentionThreads},
+  const auto spec = [](std::string_view kind, std::string_view arguments) -> gpu::KernelSpec {
+    return {fmt::format("mla_{}", kind), fmt::format("mla/kernels/{}.cuh", kind),
+            fmt::format("mla::attend_{}<{}>", kind, arguments), "mla::AttentionParams",
+            kAttentionThreads};
+  };
+  if (!facts.is_hopper()) {
+    const PortableStorage storage = portable_storage(rows, variant.head_dim, facts.shared_bytes);
+    return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages));
+  }
+  if (rows == kWideRows) return spec("wide", shape);
+  return spec("narrow", fmt::format("{}, {}", shape, rows));
+}
+
+KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {
+  return {.narrow = attention_spec(variant, narrow_heads(variant.group_heads), facts),
+          .wide = attention_spec(variant, wide_rows(facts), facts),
           .unions = {"mla_unions", "mla/kernels/unions.cuh", "mla::build_unions",
-                     "mla::UnionParams", kUnionThreads, kUnionResidentBlocks},
+                     "mla::UnionParams", kUnionThreads, facts.resident_blocks(kUnionThreads, 0)},
           .work_lists = {"mla_work_lists", "mla/kernels/work_lists.cuh", "mla::list_work",
                          "mla::WorkListParams", kScheduleThreads},
           .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
@@ -43,23 +55,24 @@ KernelSet make_kernel_set(const Variant& variant) {
 
 }  // namespace
 
-const KernelSet& kernel_set(const Variant& variant) {
+const KernelSet& kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {
   static std::mutex mutex;
-  static std::map<Variant, KernelSet> sets;
+  static std::map<std::tuple<Variant, int, int>, KernelSet> sets;
+  const std::tuple key{variant, facts.architecture, facts.shared_bytes};
   const std::lock_guard lock(mutex);
-  const auto found = sets.find(variant);
+  const auto found = sets.find(key);
   if (found != sets.end()) return found->second;
-  return sets.emplace(variant, make_kernel_set(variant)).first->second;
+  return sets.emplace(key, make_kernel_set(variant, facts)).first->second;
 }
 
-std::vector<gpu::KernelSpec> kernels_for(const Variant& variant) {
-  const KernelSet& set = kernel_set(variant);
+std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architecture) {
+  const KernelSet& set = kernel_set(variant, {architecture, 1, gpu::shared_bytes_of(architecture)});
   if (narrow_heads(variant.group_heads) == 0)
     return {set.wide, set.spans, set.join_few, set.join_many};
   return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join_few, set.join_many};
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
   const Variant shapes[] = {{.head_dim = 576},
                             {.head_dim = 512},
                             {.dtype = DType::kFloat16, .head_dim = 576},
@@ -70,7 +83,7 @@ std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
   for (Variant variant : shapes) {
     for (const int heads : {8, 16, 24, 32}) {
       variant.group_heads = heads;
-      const auto more = kernels_for(variant);
+      const auto more = kernels_for(variant, architecture);
       specs.insert(specs.end(), more.begin(), more.end());
     }
   }

@@ -64,9 +64,13 @@ void for_random_plans(const Check& check) {
   for (int seed = 0; seed < 10'000 && !testing::Test::HasFailure(); ++seed) {
     Random random(seed);
     const PagedCase spec = draw_case(random);
-    const int64_t processors = random.pick<int64_t>({random.between(1, 16), 78, 114, 132, 144});
+    const int architecture = random.pick({80, 86, 89, 90, 90, 90, 100, 120});
+    const gpu::DeviceFacts facts{
+        architecture,
+        random.pick({static_cast<int>(random.between(1, 16)), 78, 92, 108, 114, 132, 148, 188}),
+        gpu::shared_bytes_of(architecture)};
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    check(spec, plan_of(spec, processors), processors);
+    check(spec, plan_of(spec, facts), facts);
   }
 }
 
@@ -88,7 +92,7 @@ std::multimap<int64_t, int64_t> regions_of(const mla::Plan& plan) {
   if (const auto& sharing = plan.sharing) {
     const int64_t items = sharing->pass.tiling.items;
     add(sharing->sizes_at, items, 4);
-    add(sharing->rows_at, items * sharing->capacity, 4);
+    add(sharing->rows_at, items * sharing->capacity, sharing->short_rows ? 2 : 4);
     add(sharing->masks_at, items * sharing->pass.tiling.tile_queries, sharing->capacity / 8);
   }
   if (const auto& splitting = plan.splitting) {
@@ -102,7 +106,7 @@ std::multimap<int64_t, int64_t> regions_of(const mla::Plan& plan) {
 }
 
 TEST(MlaPlan, WorkspaceRegionsAreAlignedDisjointAndBounded) {
-  for_random_plans([](const PagedCase& spec, const mla::Plan& plan, int64_t) {
+  for_random_plans([](const PagedCase& spec, const mla::Plan& plan, const gpu::DeviceFacts&) {
     ASSERT_FALSE(plan.q_at || plan.out_at);
     int64_t end = 0;
     for (const auto& [offset, bytes] : regions_of(plan)) {
@@ -119,13 +123,14 @@ TEST(MlaPlan, WorkspaceRegionsAreAlignedDisjointAndBounded) {
 }
 
 TEST(MlaPlan, LaunchesFitTheCardAndCoverEveryRow) {
-  for_random_plans([](const PagedCase& spec, const mla::Plan& plan, int64_t processors) {
+  for_random_plans([](const PagedCase& spec, const mla::Plan& plan, const gpu::DeviceFacts& facts) {
     const Case& queries = spec.queries;
     for (const mla::Pass& pass : passes_of(plan)) {
       const mla::Tiling& tiling = pass.tiling;
-      EXPECT_TRUE(pass.grid.blocks >= 1 && pass.grid.blocks <= processors) << pass.grid.blocks;
-      EXPECT_LE(pass.grid.shared_bytes, kHopperSharedBytes);
-      EXPECT_LE(tiling.rows(), mla::kWideRows);
+      EXPECT_TRUE(pass.grid.blocks >= 1 && pass.grid.blocks <= facts.multiprocessors)
+          << pass.grid.blocks;
+      EXPECT_LE(pass.grid.shared_bytes, facts.shared_bytes);
+      EXPECT_LE(tiling.rows(), mla::wide_rows(facts));
       EXPECT_LE(tiling.tile_queries, mla::kMaxTileQueries);
       EXPECT_EQ(tiling.items, queries.batch * queries.groups *
                                   ceil_div<int64_t>(queries.queries, tiling.tile_queries) *
@@ -133,7 +138,7 @@ TEST(MlaPlan, LaunchesFitTheCardAndCoverEveryRow) {
       EXPECT_TRUE(plan.splitting || pass.counters_at || pass.grid.blocks == tiling.items);
     }
     if (plan.sharing) {
-      EXPECT_LE(plan.sharing->union_shared_bytes, kHopperSharedBytes);
+      EXPECT_LE(plan.sharing->union_shared_bytes, facts.shared_bytes);
       EXPECT_TRUE(plan.sharing->capacity > 0 && plan.sharing->capacity % mla::kTileKeys == 0);
     }
     if (queries.batch_invariant) {
@@ -145,7 +150,7 @@ TEST(MlaPlan, LaunchesFitTheCardAndCoverEveryRow) {
 TEST(MlaPlan, SpansCoverEveryUnitOnce) {
   int even = 0;
   int measured = 0;
-  for_random_plans([&](const PagedCase&, const mla::Plan& plan, int64_t) {
+  for_random_plans([&](const PagedCase&, const mla::Plan& plan, const gpu::DeviceFacts&) {
     if (!plan.splitting) return;
     const mla::Splitting& splitting = *plan.splitting;
     const mla::Tiling& tiling = plan.pass.tiling;

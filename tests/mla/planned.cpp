@@ -38,7 +38,7 @@ mla::Source source_of(const PagedCase& call, const SourceCase& spec) {
 
 }  // namespace
 
-mla::Plan plan_of(const PagedCase& spec, std::int64_t multiprocessors) {
+mla::Plan plan_of(const PagedCase& spec, const gpu::DeviceFacts& facts) {
   const Case& queries = spec.queries;
   const auto rows_of = [&](std::int64_t columns) {
     return shaped(queries.dtype, {queries.batch, queries.queries, queries.heads(), columns});
@@ -50,7 +50,7 @@ mla::Plan plan_of(const PagedCase& spec, std::int64_t multiprocessors) {
   if (spec.extra) problem.extra = source_of(spec, *spec.extra);
   if (!spec.q_starts.empty()) problem.q_starts = shaped(DType::kInt32, {spec.sequences() + 1});
   problem.batch_invariant = queries.batch_invariant;
-  return mla::make_plan(problem, {90, static_cast<int>(multiprocessors), kHopperSharedBytes});
+  return mla::make_plan(problem, facts);
 }
 
 }  // namespace sparsetile::test

@@ -6,8 +6,6 @@
 namespace sparsetile::test {
 
 /// The GPU's plan for a case with contiguous queries and results. It needs no memory and no card.
-mla::Plan plan_of(const PagedCase& spec, std::int64_t multiprocessors);
-
-inline constexpr int kHopperSharedBytes = 232'448;
+mla::Plan plan_of(const PagedCase& spec, const gpu::DeviceFacts& facts);
 
 }  // namespace sparsetile::test

@@ -20,6 +20,8 @@ class MlaSchedules : public BackendTest {
     if (processors() <= mla::kFewPartsJoin.parts) GTEST_SKIP() << "too few multiprocessors";
   }
 
+  static int wide_rows() { return mla::wide_rows(gpu::device_facts(0)); }
+
   /// Scales are not powers of two, and some indices, table entries and lengths are out of range.
   static PagedCase case_of(PageFormat format, int heads, Addressing addressing, std::int64_t batch,
                            std::int64_t tiles) {
@@ -34,7 +36,7 @@ class MlaSchedules : public BackendTest {
   }
 
   static void expect_split(const PagedCase& spec, bool many_parts) {
-    const mla::Plan plan = plan_of(spec, processors());
+    const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
     ASSERT_TRUE(plan.splitting) << to_string(spec);
     EXPECT_EQ(plan.splitting->many_parts, many_parts) << to_string(spec);
     EXPECT_EQ(plan.splitting->starts_at.has_value(), spec.source.addressing == kDense);
@@ -46,13 +48,13 @@ TEST_P(MlaSchedules, OneListInManyParts) {
   for (const Addressing addressing : {kSlots, kDense}) {
     expect_split(case_of(kFp8V32, 12, addressing, 1, 14), true);
   }
-  expect_split(case_of(kPlain, 40, kTable, 1, 14), true);
+  expect_split(case_of(kPlain, wide_rows() * 5 / 8, kTable, 1, 14), true);
 }
 
-TEST_P(MlaSchedules, SpansCutItemsOf128Heads) {
+TEST_P(MlaSchedules, SpansCutItemsOfTwoHeadBlocks) {
   const std::int64_t teams = processors() / 2;
-  expect_split(case_of(kFp8V32, 128, kTable, teams + 1, 12), false);
-  expect_split(case_of(kPlain, 128, kDense, 2 + teams / 4, 14), false);
+  expect_split(case_of(kFp8V32, 2 * wide_rows(), kTable, teams + 1, 12), false);
+  expect_split(case_of(kPlain, 2 * wide_rows(), kDense, 2 + teams / 4, 14), false);
 }
 
 TEST_P(MlaSchedules, SpansCutListsOfAnyLengthFromTwoSources) {
@@ -78,10 +80,10 @@ TEST_P(MlaSchedules, NeighboursShareKeysThroughABlockTable) {
     PagedCase spec = case_of(format, 16, kTable, 1, 2);
     spec.queries.causal = true;
     spec.source.pool.page_size = 16;
-    // Each sequence has whole tiles of four queries, and one that it has only part of.
+    // Each sequence has whole tiles of queries, and one that it has only part of.
     spec.make_ragged({4 * processors() + 1, 9}, 1);
     spec.q_offset = 90;
-    ASSERT_TRUE(plan_of(spec, processors()).sharing);
+    ASSERT_TRUE(plan_of(spec, gpu::device_facts(0)).sharing);
 
     // A list with repeats stays alone. So each row takes its sequence's picks, once each, less some
     // of its own.

@@ -47,6 +47,16 @@ add_test(NAME model.schedules COMMAND sparsetile_model_op_tests --gtest_filter=M
 set_property(TEST model.schedules PROPERTY ENVIRONMENT
   SPARSETILE_MODEL_MULTIPROCESSORS=7 SPARSETILE_REQUIRE_GPU=1)
 
+# A sample of MLA's portable kernel, with the shortest ring and with the longest.
+add_test(NAME model.mla.sm_89 COMMAND sparsetile_model_op_tests
+  --gtest_filter=MlaSchedules.*:SparseMlaContract.NeedsNoPadding/Gpu)
+set_property(TEST model.mla.sm_89 PROPERTY ENVIRONMENT
+  SPARSETILE_ARCH=sm_89 SPARSETILE_MODEL_MULTIPROCESSORS=7 SPARSETILE_REQUIRE_GPU=1)
+add_test(NAME model.mla.sm_80 COMMAND sparsetile_model_op_tests
+  --gtest_filter=PagedMla.RandomCalls/Gpu)
+set_property(TEST model.mla.sm_80 PROPERTY ENVIRONMENT
+  SPARSETILE_ARCH=sm_80 SPARSETILE_REQUIRE_GPU=1)
+
 # The model reports deadlocks, but a kernel can still loop for ever.
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

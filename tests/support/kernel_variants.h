@@ -64,8 +64,8 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   const auto add = [&](const std::vector<gpu::KernelSpec>& more) {
     kernels.insert(kernels.end(), more.begin(), more.end());
   };
-  for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant));
-  for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant));
+  for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant, architecture));
+  for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant, architecture));
   for (const indexer::Variant& variant : kIndexerVariants) add({indexer::scoring_kernel(variant)});
   add({indexer::selection_kernel(false)});
   add(indexer::tuned_kernels(architecture));

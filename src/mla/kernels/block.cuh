@@ -1,6 +1,6 @@
 #pragma once
 
-// What the narrow and the wide kernel have in common: roles, buffers and barriers.
+// What Hopper's narrow and wide kernels have in common: roles, buffers and barriers.
 //
 //   warp 0       planner    draws items and turns their lists into steps
 //   warps 1-3    gatherers  one a chunk: keys by cp.async, queries by TMA
@@ -16,43 +16,15 @@
 // With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They, and for the last
 // chunk the summers, wait on `landed[c]` and fill ring[c] in the gatherer's place.
 
-#include "device/pipeline.cuh"
-#include "device/slab.cuh"
-#include "device/view.cuh"
-#include "mla/kernels/storage.h"
+#include "mla/kernels/steps.cuh"
 
 namespace sparsetile::mla {
-
-using namespace device;  // NOLINT(google-build-using-namespace): the kernels' vocabulary
 
 inline constexpr int kWideners = 2;
 /// Two warps cannot keep up alone, so the summers widen the chunks from this one on.
 inline constexpr int kSummersChunk = 2;
 inline constexpr int kScorerBarrier = 1;
 inline constexpr int kSummerBarrier = 2;
-
-template <Half kTypeArg, int kHeadDimArg, int kValueDimArg, bool kAlignedKeysArg,
-          KeyFormat kFormatArg, KeyFormat kExtraFormatArg>
-struct Shape {
-  static constexpr Half kType = kTypeArg;
-  static constexpr int kHeadDim = kHeadDimArg;
-  static constexpr int kValueDim = kValueDimArg;
-  /// Whether every row of kv is contiguous and starts on a 16-byte boundary.
-  static constexpr bool kAlignedKeys = kAlignedKeysArg;
-  static constexpr KeyFormat kFormat = kFormatArg;
-  static constexpr KeyFormat kExtraFormat = kExtraFormatArg;
-  static constexpr bool kWidens = kFormat != KeyFormat::kPlain || kExtraFormat != KeyFormat::kPlain;
-};
-
-/// Calls `action` with the format of a step's keys as its template argument.
-template <class Shape, class Action>
-ST_DEVICE void with_format(u32 flags, Action action) {
-  if (Shape::kFormat == Shape::kExtraFormat || !(flags & Step::kExtra)) {
-    action.template operator()<Shape::kFormat>();
-  } else {
-    action.template operator()<Shape::kExtraFormat>();
-  }
-}
 
 /// Calls `action` with each chunk from `kFirst` up to, not including, `kEnd` as template argument.
 template <int kFirst = 0, int kEnd = kChunks, class Action>
@@ -73,9 +45,10 @@ constexpr int slabs_in_chunk(int columns, int chunk) {
 
 /// A block's shared memory. It has no state, so it costs no registers.
 template <Storage kStorage>
-struct Block {
-  ST_DEVICE static u8* at(u32 offset) { return ptx::shared_memory() + offset; }
-  ST_DEVICE static u32 address(u32 offset) { return ptx::shared_address(at(0)) + offset; }
+struct Block : StepQueue<kStorage.control()> {
+  using Base = StepQueue<kStorage.control()>;
+  using Base::address;
+  using Base::at;
 
   static constexpr u32 kQueries = kStorage.queries();
   static constexpr u32 kWeights = kStorage.weights();
@@ -83,7 +56,6 @@ struct Block {
   static constexpr u32 kControl = kStorage.control();
 
   ST_DEVICE static Control& control() { return *reinterpret_cast<Control*>(at(kControl)); }
-  ST_DEVICE static auto queue() { return Pipeline<kQueueSteps>(control().queue); }
   ST_DEVICE static auto handoff() { return Pipeline<1>(control().handoff); }
 
   template <int kChunk>
@@ -110,17 +82,9 @@ struct Block {
     return Operand<>(address(buffer<kChunk>(step)));
   }
 
-  ST_DEVICE static Step& entry(u32 step) { return control().steps[queue().stage(step)]; }
-
-  /// Waits for a step, and gives its flags.
-  ST_DEVICE static u32 await_step(u32 step) {
-    queue().wait(step);
-    return uniform(entry(step).flags);
-  }
-
   ST_DEVICE static void init(bool widens) {
     if (ptx::thread_index() == 0) {
-      queue().init(1, 3 * kGroupWarps - 1);
+      Base::init_queue();
       for_chunks([&]<int kChunk>() {
         if (widens) landing<kChunk>().init_full(kWarpThreads);
         const int widening_warps = kChunk < kSummersChunk ? kWideners : kGroupWarps;

@@ -3,9 +3,8 @@
 // FP8 rows arrive in the buffers that they will fill, and the wideners expand them in place. So the
 // bytes in flight need no registers and no buffer of their own.
 
-#include "device/dequantise.cuh"
 #include "mla/kernels/block.cuh"
-#include "pages/kernels/formats.h"
+#include "mla/kernels/rows.cuh"
 
 namespace sparsetile::mla {
 
@@ -14,10 +13,8 @@ namespace sparsetile::mla {
 /// final form. Copies that scatter a sector's two pieces, as the widened ones lie, are three times
 /// slower.
 template <KeyFormat kFormat>
-struct Fp8Tile {
-  static constexpr pages::Fp8Format kLayout =
-      kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
-  static constexpr int kScaleBytes = kLayout.groups() * kLayout.scale_bytes;
+struct Fp8Tile : Fp8Row<kFormat> {
+  using Fp8Row<kFormat>::kLayout;
 
   static constexpr int slabs_in(int chunk) { return slabs_in_chunk(kLayout.quantised, chunk); }
   static constexpr int group_of(int chunk, int slab) {
@@ -30,14 +27,6 @@ struct Fp8Tile {
   }
   static constexpr u32 scales_at(int row) {
     return numbers_at(row, row >> 1 & 3) ^ (kSlabRowBytes / 2);
-  }
-
-  ST_DEVICE static float scale(const Words4& scales, int group) {
-    if constexpr (kLayout.scale_bytes == 1) {
-      return ue8m0_to_float(static_cast<u8>(scales.word[group / 4] >> (group % 4 * 8)));
-    } else {
-      return ptx::bits_to_float(scales.word[group]);
-    }
   }
 };
 
@@ -63,10 +52,6 @@ class Widener {
 
   ST_DEVICE static u32 first_row(u32 thread) { return thread / kWarpThreads % kWarps * kRows; }
 
-  ST_DEVICE static Words4& piece_at(u32 offset) {
-    return *reinterpret_cast<Words4*>(ptx::shared_memory() + offset);
-  }
-
   template <KeyFormat kFormat>
   ST_DEVICE static void receive(u32 step) {
     if constexpr (kFormat == KeyFormat::kPlain) {
@@ -80,11 +65,7 @@ class Widener {
       Block::template landing<kFirst>().wait(step);
       const Words4 scales = piece_at(Block::template buffer<kFirst>(step) +
                                      Tile::scales_at(first_row(thread) + thread % kRows));
-      bool simple = true;
-      ST_UNROLL
-      for (int group = 0; group < Tile::kLayout.groups(); ++group)
-        simple &= SimpleScale::fits(Tile::scale(scales, group));
-      if (ptx::ballot(!simple) == 0) {
+      if (Tile::all_simple(scales)) {
         for_chunks<kFirst, kEnd>(
             [&]<int kChunk>() { widen<Tile, kChunk, SimpleScale>(step, thread, scales); });
       } else {

@@ -1,36 +1,21 @@
 #pragma once
 
 // How one warp brings one chunk of a tile's rows into a buffer, for each format of the cache.
-// Absent rows become zeros: their weights are 0, but 0 times stale NaN would not be.
 
-#include "device/ptx/copy.cuh"
-#include "device/ptx/copy_word.cuh"
 #include "mla/kernels/fp8.cuh"
 
 namespace sparsetile::mla {
 
 /// The rows of one tile. A single warp issues every copy of a chunk, so each instruction between
-/// two copies delays the tile: a lane locates just two rows, and the others get them as 32-bit
-/// codes.
+/// two copies delays the tile: a lane locates just two rows, and the others get their codes.
 template <bool kAligned>
-class TileRows {
+class TileRows : public KeyRows<kAligned> {
  public:
-  static constexpr u32 kAbsent = ~0U;
-
-  /// Addresses are of each row's `byte`th byte.
   ST_DEVICE TileRows(const Keys& keys, const Step& step, i64 byte)
-      : keys_(keys),
-        first_((kAligned ? keys.grid.origin : keys.data) + step.item.batch * keys.batch_stride +
-               step.item.group * keys.group_stride + byte),
-        unit_(keys.grid.unit) {
+      : KeyRows<kAligned>(keys, step.item, byte) {
     ST_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const i32 row = step.rows[half * kWarpThreads + lane_index()];
-      const RowGrid& grid = keys.grid;
-      const u32 units =
-          grid.first + row * grid.row_units + keys.page_size.divide(row) * grid.gap_units;
-      own_[half] = row < 0 ? kAbsent : (kAligned ? units : row);
-    }
+    for (int half = 0; half < 2; ++half)
+      own_[half] = this->locate(step.rows[half * kWarpThreads + lane_index()]);
   }
 
   /// The code of row `first + later`, which lie in the same half of the tile. A whole warp calls
@@ -39,36 +24,7 @@ class TileRows {
     return ptx::shuffle(first < kWarpThreads ? own_[0] : own_[1], first % kWarpThreads + later);
   }
 
-  ST_DEVICE const u8* address(u32 code) const {
-    if constexpr (kAligned) return ptx::advance(first_, code, unit_);
-    if (code == kAbsent) return first_;
-    return first_ + code * keys_.row_stride + keys_.page_size.divide(code) * keys_.page_gap;
-  }
-
-  /// Starts the copy of 16 bytes to an offset in shared memory.
-  ST_DEVICE void fetch(u32 target, const u8* source, bool present) const {
-    if constexpr (kAligned) {
-      ptx::copy_async(ptx::shared_address(ptx::shared_memory()) + target, source, present);
-    } else {
-      auto* numbers = reinterpret_cast<u16*>(ptx::shared_memory() + target);
-      ST_NO_UNROLL
-      for (int half = 0; half < kPieceColumns; half += 4) {
-        u16 four[4] = {};
-        ST_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const u8* bytes = source + (half + i) * keys_.column_stride;
-          if (present) four[i] = static_cast<u16>(bytes[0] | bytes[1] << 8);
-        }
-        ST_UNROLL
-        for (int i = 0; i < 4; ++i) numbers[half + i] = four[i];
-      }
-    }
-  }
-
  private:
-  const Keys& keys_;
-  const u8* first_;
-  u32 unit_;
   u32 own_[2];
 };
 
@@ -150,23 +106,7 @@ class Fp8Fetch {
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = half * kWarpThreads + lane_index();
-      const i32 slot = step.rows[row];
-      const u32 read = slot < 0 ? 0 : slot;
-      const u8* source =
-          keys.scales + read * keys.scale_stride + keys.page_size.divide(read) * keys.scale_gap;
-      u8* target = ptx::shared_memory() + buffer + Tile::scales_at(row);
-      if constexpr (!kAligned) {
-        ST_NO_UNROLL
-        for (int byte = 0; byte < Tile::kScaleBytes; ++byte)
-          target[byte] = slot < 0 ? 0 : source[byte];
-      } else if constexpr (Tile::kScaleBytes == kPieceBytes) {
-        ptx::copy_async(ptx::shared_address(target), source, slot >= 0);
-      } else {
-        ST_UNROLL
-        for (int byte = 0; byte < Tile::kScaleBytes; byte += 4) {
-          ptx::copy_word_async(ptx::shared_address(target) + byte, source + byte, slot >= 0);
-        }
-      }
+      Tile::template fetch_scales<kAligned>(buffer + Tile::scales_at(row), keys, step.rows[row]);
     }
   }
 

@@ -14,7 +14,6 @@ inline constexpr int kWideRows = 64;
 inline constexpr int kMaxTileQueries = 16;
 inline constexpr int kAttentionThreads = 384;
 inline constexpr int kUnionThreads = 256;
-inline constexpr int kUnionResidentBlocks = 8;
 /// For the kernels that run as one block.
 inline constexpr int kScheduleThreads = 1024;
 inline constexpr int kScheduleSharedBytes = kScheduleThreads / 32 * 4;
@@ -96,9 +95,11 @@ struct Tiling {
 /// For each query tile, the ascending union of its queries' picks and who picked what.
 struct Unions {
   i32* sizes;  // [items]; kNotShared where the queries are better off alone
-  i32* rows;   // [items, capacity]; -1 from the size to the end of its tile
+  void* rows;  // [items, capacity]; -1 from the size to the end of its tile
   u32* masks;  // [items, tile_queries, capacity / 32]
   i32 capacity;
+  /// Whether `rows` has 16 bits an entry, and not 32. Never on Hopper.
+  bool short_rows;
 };
 inline constexpr i32 kNotShared = -1;
 
@@ -167,6 +168,9 @@ struct AttentionParams {
   Partials partials;
   Picks picks[2];
   Keys keys[2];
+  // The portable kernel's q and out, [B, S, H, columns], with rows aligned to 16 bytes.
+  device::View<4> q_rows;
+  device::View<4> out_rows;
 };
 
 struct UnionParams {

@@ -114,6 +114,16 @@ ST_DEVICE void to_slots(i32 (&rows)[kCount], const Picks& picks, int sequence) {
   }
 }
 
+/// Calls `action` with the rows of an item's union.
+template <class Action>
+ST_DEVICE void with_union_rows(const Unions& unions, i64 item, Action action) {
+  if (!device::kIsHopper && unions.short_rows) {
+    action(static_cast<short*>(unions.rows) + item * unions.capacity);
+  } else {
+    action(static_cast<i32*>(unions.rows) + item * unions.capacity);
+  }
+}
+
 /// One query's list of indices.
 class PickList {
  public:

@@ -2,8 +2,8 @@
 
 // The planner: one warp that runs ahead of the others, so that they never wait for an index.
 
-#include "mla/kernels/block.cuh"
 #include "mla/kernels/spans.cuh"
+#include "mla/kernels/steps.cuh"
 
 namespace sparsetile::mla {
 
@@ -36,7 +36,7 @@ class Planner {
   static constexpr i32 kMaxCost = 1 << 30;
 
   /// The current item is kept in shared memory, since this warp has few registers.
-  ST_DEVICE static Assignment& notes() { return Block::control().assignment; }
+  ST_DEVICE static Assignment& notes() { return Block::schedule().assignment; }
 
   // A cursor is a unit of the block's span, or else a ticket.
   ST_DEVICE bool has_spans() const { return params_.spans.teams != 0; }
@@ -187,13 +187,16 @@ class Planner {
   ST_DEVICE void plan_union(int sequence) {
     const Unions& unions = params_.unions;
     const i64 index = notes().index;
-    const i32* all_rows = unions.rows + index * unions.capacity + lane_index();
     const i64 mask_row = index * params_.tiling.tile_queries + lane_query();
     const u32* masks = unions.masks + mask_row * (unions.capacity / 32) + lane_index() % 2;
     const int size = unions.sizes[index];
     ST_NO_UNROLL
     for (int first = 0; first < size; first += kTileKeys) {
-      i32 rows[2] = {all_rows[first], all_rows[first + kWarpThreads]};
+      i32 rows[2];
+      with_union_rows(unions, index, [&](const auto* all_rows) {
+        rows[0] = all_rows[first + lane_index()];
+        rows[1] = all_rows[first + lane_index() + kWarpThreads];
+      });
       plan_shared_tile(rows, masks[first / 32], sequence);
     }
   }

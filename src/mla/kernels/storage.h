@@ -68,12 +68,16 @@ struct Assignment {
   Place place;
 };
 
-struct Control {
+struct Schedule {
   Step steps[kQueueSteps];
   Assignment assignment;
+  device::PipelineBarriers<kQueueSteps> queue;
+};
+
+struct Control {
+  Schedule schedule;
   /// What each row's sums are multiplied by: before a tile's weights, or to finish.
   float factors[kWideRows];
-  device::PipelineBarriers<kQueueSteps> queue;
   device::PipelineBarriers<kMaxStages> rings[kChunks];
   device::PipelineBarriers<1> handoff;
   u64 landed[kChunks][kMaxStages];
@@ -115,6 +119,43 @@ constexpr Storage narrow_storage(int heads) {
           kChunks * kChunkSlabs * slab_bytes,
           slab_bytes,
           sizeof(NarrowScratch)};
+}
+
+// The portable kernel takes a tile in slices, and its rows in the tiles of one mma.
+inline constexpr int kSliceKeys = 16;
+inline constexpr int kSliceSlabBytes = kSliceKeys * device::kSlabRowBytes;
+inline constexpr int kMmaRows = 16;
+/// The queries of more rows fit neither three warps' registers nor 99 KB beside the keys.
+inline constexpr int kPortableWideRows = 32;
+
+/// Byte offsets in the portable kernel: the ring of slices, two exchanges, the Schedule.
+struct PortableStorage {
+  /// The gather runs a turn less than this ahead, and each turn may be a step of its own.
+  static constexpr int kMostStages = kQueueSteps + 1;
+  static constexpr int kLeastStages = 3;
+
+  int rows;
+  int head_dim;
+  int stages;
+
+  constexpr int slabs() const {
+    return (head_dim + device::kSlabColumns - 1) / device::kSlabColumns;
+  }
+  constexpr int stage_bytes() const { return slabs() * kSliceSlabBytes; }
+  constexpr int exchanges() const { return stages * stage_bytes(); }
+  /// A slice's scores over each chunk.
+  constexpr int exchange_bytes() const { return kChunks * rows * kSliceKeys * 4; }
+  constexpr int schedule() const { return exchanges() + 2 * exchange_bytes(); }
+  constexpr int bytes() const { return schedule() + static_cast<int>(sizeof(Schedule)); }
+};
+
+/// With as many stages as fit.
+constexpr PortableStorage portable_storage(int rows, int head_dim, int shared_bytes) {
+  PortableStorage storage{(rows + kMmaRows - 1) / kMmaRows * kMmaRows, head_dim,
+                          PortableStorage::kMostStages};
+  while (storage.bytes() > shared_bytes && storage.stages > PortableStorage::kLeastStages)
+    --storage.stages;
+  return storage;
 }
 
 /// A word of the union's bitmap, and the number of bits set in the words before it.

@@ -59,7 +59,7 @@ class UnionBuilder {
       mark(masks() + query * query_words(), rows);
     });
     const int padded = tiles_of(size) * kTileKeys;
-    write_rows(size, padded);
+    with_union_rows(params_.unions, index(), [&](auto* rows) { write_rows(rows, size, padded); });
     ptx::sync_block();
     // A mask cannot count a row twice, so a list with repeats stays alone.
     return sum(write_masks(padded / 32)).total == picks ? size : kNotShared;
@@ -136,20 +136,21 @@ class UnionBuilder {
     return static_cast<int>(total);
   }
 
-  ST_DEVICE void write_rows(int size, int padded) const {
-    i32* rows = params_.unions.rows + i64{index()} * params_.unions.capacity;
+  template <class Row>
+  ST_DEVICE void write_rows(Row* rows, int size, int padded) const {
     // A warp a word writes whole sectors, which pays once a quarter of the bits are set.
     if (size >= words() * 8) {
       const int bit = device::lane_index();
       for (int word = device::warp_index(); word < words(); word += kWarps) {
         const UnionWord bits = bitmap()[word];
-        if (bits.bits >> bit & 1) rows[rank_of(bits, bit)] = word * 32 + bit;
+        if (bits.bits >> bit & 1) rows[rank_of(bits, bit)] = static_cast<Row>(word * 32 + bit);
       }
     } else {
       ST_NO_UNROLL
       for (int word = ptx::thread_index(); word < words(); word += kUnionThreads) {
         auto [bits, rank] = bitmap()[word];
-        for (; bits != 0; bits &= bits - 1) rows[rank++] = word * 32 + ptx::lowest_bit(bits);
+        for (; bits != 0; bits &= bits - 1)
+          rows[rank++] = static_cast<Row>(word * 32 + ptx::lowest_bit(bits));
       }
     }
     if (size + ptx::thread_index() < padded) rows[size + ptx::thread_index()] = -1;

@@ -17,26 +17,6 @@ namespace sparsetile::mla {
 
 using WideBlock = Block<wide_storage()>;
 
-/// Stores an accumulator's columns, which begin at `first_column`, as partial sums.
-template <class Shape, int kCount>
-ST_DEVICE void suspend_columns(const AttentionParams& params, i32 slot, const float (&sums)[kCount],
-                               int first_column) {
-  struct alignas(8) Pair {
-    float low, high;
-  };
-  ST_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    float* row = partial_sums<Shape>(params, slot, fragment_row(half));
-    if (row == nullptr) continue;
-    ST_UNROLL
-    for (int j = 0; j < kCount / 4; ++j) {
-      if (first_column + 8 * j >= Shape::kValueDim) break;
-      *reinterpret_cast<Pair*>(row + fragment_column() + partial_column(first_column + 8 * j)) = {
-          sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
-    }
-  }
-}
-
 template <class Shape>
 class WideScorer {
  public:
@@ -75,7 +55,8 @@ class WideScorer {
     float factors[2] = {};
     if (flags & (Step::kFinish | Step::kSuspend)) end_rows(factors, Block::entry(step));
     if (flags & Step::kSuspend) {
-      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_, 2 * kChunkColumns);
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_, 2 * kChunkColumns,
+                             fragment_row(0));
     }
     Block::queue().release(step);
 
@@ -209,10 +190,7 @@ class WideScorer {
   ST_DEVICE void end_rows(float (&factors)[2], const Step& step) {
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {
-      SoftmaxRow& row = softmax_[half];
-      row.sum = sum_over_lanes<1, 4>(row.sum);
-      row.peak = max_over_lanes<1, 4>(row.peak);
-      factors[half] = end_row(params_, step, fragment_row(half), row, fragment_column() == 0);
+      factors[half] = end_spread_row(params_, step, fragment_row(half), softmax_[half]);
     }
   }
 
@@ -248,8 +226,10 @@ class WideSummer {
   ST_DEVICE void boundary(u32 step, u32 flags) {
     if (Shape::kWidens && received_ == step) SummerWidener<Shape, Block>::receive(received_++, 0);
     if (flags & Step::kSuspend) {
-      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0);
-      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[1], kChunkColumns);
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0,
+                             fragment_row(0));
+      suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[1], kChunkColumns,
+                             fragment_row(0));
     }
     Block::handoff().wait(step);
     rescale();

@@ -1,0 +1,302 @@
+#pragma once
+
+// Sparse MLA on mma.sync, for 16 or 32 rows: heads, or neighbouring queries times their heads. A
+// warp works on all the rows and on some of the columns, so each fragment of keys is loaded once
+// for each product, and q and out stay in registers.
+//
+//   warp 0       planner    draws items and turns their lists into steps
+//   warps 1-3    scorers    scores[rows, 16 keys] = q * keys^T, each over a third of the columns
+//   warps 4-7    summers    each has the softmax of eight rows, and a quarter of the columns of
+//                           out[rows, Dv] += weights * values
+//   warps 8-11   loaders    each copies four of the keys, and widens them if they are FP8
+//
+// All but the planner move in turns. A turn is a slice of 16 keys or a boundary, and has a stage of
+// the ring and one of two exchanges. Between two passes of kTurnBarrier:
+//
+//   loaders   start the copies of a later turn into the stage of t - 1, and complete turn t + 2
+//   scorers   score turn t + 1 into its exchange
+//   summers   weigh turn t, meet at kWeightsBarrier, and sum it
+
+#include "device/warp_tile.cuh"
+#include "mla/kernels/item_end.cuh"
+#include "mla/kernels/planner.cuh"
+#include "mla/kernels/slices.cuh"
+
+namespace sparsetile::mla {
+
+template <PortableStorage kStorage>
+struct PortableBlock : StepQueue<kStorage.schedule()> {
+  static constexpr int kStages = kStorage.stages;
+  static constexpr int kRowTiles = kStorage.rows / kMmaRows;
+  static constexpr int kRowGroups = kStorage.rows / 8;
+  static constexpr int kSummers = kGroupWarps;
+  static constexpr int kTurnBarrier = 1;
+  static constexpr int kWeightsBarrier = 2;
+
+  /// The part of an exchange that has eight rows' scores over one chunk. Once they are read, the
+  /// first chunk's part takes the rows' weights, and what their sums so far are multiplied by.
+  union Share {
+    Floats2 scores[2][kWarpThreads];
+    struct {
+      u32 weights[2][kWarpThreads];
+      float factors[8];
+    } softmax;
+  };
+  static_assert(kChunks * kRowGroups * sizeof(Share) == kStorage.exchange_bytes());
+
+  ST_DEVICE static u32 stage(u32 turn) {
+    constexpr u32 kBytes = kStorage.stage_bytes();
+    return turn % kStages * kBytes;
+  }
+
+  ST_DEVICE static Share* shares(u32 turn, int chunk) {
+    constexpr u32 kFirst = kStorage.exchanges();
+    return reinterpret_cast<Share*>(ptx::shared_memory() + kFirst) +
+           (turn % 2 * kChunks + chunk) * kRowGroups;
+  }
+
+  ST_DEVICE static void pass_turn() {
+    ptx::sync_threads(kTurnBarrier, kAttentionThreads - kWarpThreads);
+  }
+};
+
+template <class Shape, class Block>
+class PortableScorer {
+ public:
+  ST_DEVICE PortableScorer(const AttentionParams& params, int chunk)
+      : params_(params), chunk_(chunk) {}
+
+  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
+    Block::queue().release(step);
+    ST_NO_UNROLL
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      score();
+      end_turn();
+    }
+  }
+
+  ST_DEVICE void boundary(u32 step, u32 flags) {
+    if (flags & Step::kStart) load_queries(Block::entry(step).item);
+    Block::queue().release(step);
+    end_turn();
+  }
+
+ private:
+  static constexpr int kTiles = Block::kRowTiles;
+  static constexpr int kAllSteps = Shape::kHeadDim / kStepDepth;
+  static constexpr int kSlabs = (kAllSteps + kChunks * kSlabSteps - 1) / (kChunks * kSlabSteps);
+  static constexpr int kSteps = kSlabs * kSlabSteps;
+
+  ST_DEVICE bool has_step(int k) const {
+    return (kChunks - 1) * kSteps + k < kAllSteps || chunk_ * kSteps + k < kAllSteps;
+  }
+
+  ST_DEVICE void end_turn() {
+    Block::pass_turn();
+    ++turn_;
+  }
+
+  ST_DEVICE void load_queries(Item item) {
+    ST_UNROLL
+    for (int group = 0; group < Block::kRowGroups; ++group) {
+      const RowPlace row(params_.tiling, item, 8 * group + lane_index() / 4);
+      const i64 offset = row.exists ? offset_of(params_.q_rows, row.batch, row.query, row.head) : 0;
+      const u32* pairs = static_cast<const u32*>(params_.q_rows.data) + (offset >> 1) +
+                         (chunk_ * kSteps * kStepDepth + fragment_column()) / 2;
+      ST_UNROLL
+      for (int piece = 0; piece < 2 * kSteps; ++piece) {
+        q_[piece / 2][group / 2][piece % 2 * 2 + group % 2] =
+            row.exists && has_step(piece / 2) ? pairs[piece * kPieceColumns / 2] : 0;
+      }
+    }
+  }
+
+  ST_DEVICE void score() const {
+    const u32 keys = Block::address(Block::stage(turn_) + chunk_ * kSlabs * kSliceSlabBytes);
+    float scores[kTiles][kSliceKeys / 2] = {};
+    ST_UNROLL
+    for (int k = 0; k < kSteps; ++k) {
+      if (!has_step(k)) break;
+      warp_product<Shape::kType, ptx::Major::kK, kSliceSlabBytes>(scores, q_[k], keys, 0, k);
+    }
+    auto* shares = Block::shares(turn_, chunk_);
+    ST_UNROLL
+    for (int group = 0; group < Block::kRowGroups; ++group) {
+      ST_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const int i = 4 * j + group % 2 * 2;
+        shares[group].scores[j][lane_index()] = {scores[group / 2][i], scores[group / 2][i + 1]};
+      }
+    }
+  }
+
+  const AttentionParams& params_;
+  int chunk_;
+  u32 turn_ = 0;
+  u32 q_[kSteps][kTiles][4];
+};
+
+template <class Shape, class Block>
+class PortableSummer {
+ public:
+  ST_DEVICE PortableSummer(const AttentionParams& params, int index)
+      : params_(params), index_(index) {}
+
+  ST_DEVICE void tile(u32 step, u32 flags) {
+    ST_NO_UNROLL
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      Block::pass_turn();
+      const bool rebased = has_rows() && weigh(Block::entry(step), flags, slice);
+      // The loaders may be waiting for the step that takes this one's place.
+      if (slice == kTileSlices - 1) Block::queue().release(step);
+      if (ptx::sync_threads_any(Block::kWeightsBarrier, kThreads, rebased)) rescale();
+      if (has_columns()) sum();
+      ++turn_;
+    }
+  }
+
+  ST_DEVICE void boundary(u32 step, u32 flags) {
+    Block::pass_turn();
+    const Finished& finished = Block::entry(step).finished;
+    if (has_rows() && (flags & (Step::kFinish | Step::kSuspend))) {
+      store_factor(end_spread_row(params_, Block::entry(step), own_row(), softmax_));
+    }
+    if (flags & Step::kFinish) {
+      ptx::sync_threads(Block::kWeightsBarrier, kThreads);
+      rescale();
+      store(finished.item);
+    } else if (flags & Step::kSuspend) {
+      ST_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        suspend_columns<Shape>(params_, finished.partial, out_[tile], index_ * kColumns,
+                               tile * kMmaRows + lane_index() / 4);
+      }
+    }
+    Block::queue().release(step);
+    ST_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) clear(out_[tile]);
+    softmax_ = {};
+    ++turn_;
+  }
+
+ private:
+  static constexpr int kTiles = Block::kRowTiles;
+  static constexpr int kSlabs = (Shape::kValueDim - 1) / (Block::kSummers * kSlabColumns) + 1;
+  static constexpr int kColumns = kSlabs * kSlabColumns;
+  static constexpr int kThreads = Block::kSummers * kWarpThreads;
+
+  ST_DEVICE bool has_rows() const {
+    return Block::kRowGroups == Block::kSummers || index_ < Block::kRowGroups;
+  }
+  ST_DEVICE bool has_columns(int first = 0) const {
+    return (Block::kSummers - 1) * kColumns + first < Shape::kValueDim ||
+           index_ * kColumns + first < Shape::kValueDim;
+  }
+  ST_DEVICE int own_row() const { return 8 * index_ + lane_index() / 4; }
+
+  /// Turns this warp's rows' scores into weights, and tells whether their references moved.
+  ST_DEVICE bool weigh(const Step& step, u32 flags, int slice) {
+    float logits[4];
+    ST_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const auto part = [&](int chunk) {
+        return Block::shares(turn_, chunk)[index_].scores[j][lane_index()];
+      };
+      const Floats2 parts[kChunks] = {part(0), part(1), part(2)};
+      logits[2 * j] = (parts[0].low + parts[1].low + parts[2].low) * params_.scale;
+      logits[2 * j + 1] = (parts[0].high + parts[1].high + parts[2].high) * params_.scale;
+    }
+    if (flags & Step::kMasked) {
+      const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
+      const u32 mask = step.masks[query][slice / 2] >> (slice % 2 * kSliceKeys + fragment_column());
+      ST_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (!(mask & (1U << (i / 2 * 8 + i % 2)))) logits[i] = -infinity();
+      }
+    }
+    ST_UNROLL
+    for (int i = 0; i < 4; ++i) softmax_.observe(logits[i]);
+    const bool rebases = ptx::ballot(softmax_.outgrown()) != 0;
+    ptx::sync_warp();  // the other lanes have read what this one overwrites
+    store_factor(rebases ? softmax_.rebase(max_over_lanes<1, 4>(softmax_.peak)) : 1);
+    ST_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const float low = softmax_.weigh(logits[2 * j]);
+      Block::shares(turn_, 0)[index_].softmax.weights[j][lane_index()] =
+          ptx::pack<Shape::kType>(low, softmax_.weigh(logits[2 * j + 1]));
+    }
+    return rebases;
+  }
+
+  ST_DEVICE void store_factor(float factor) const {
+    if (fragment_column() == 0)
+      Block::shares(turn_, 0)[index_].softmax.factors[lane_index() / 4] = factor;
+  }
+
+  ST_DEVICE void rescale() {
+    const auto* shares = Block::shares(turn_, 0);
+    ST_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const float factors[2] = {shares[2 * tile].softmax.factors[lane_index() / 4],
+                                shares[2 * tile + 1].softmax.factors[lane_index() / 4]};
+      scale_rows(out_[tile], factors);
+    }
+  }
+
+  /// Columns past the value's end sum whatever the stage holds, and are never stored.
+  ST_DEVICE void sum() {
+    const int lane = lane_index();
+    constexpr u32 kShareBytes = sizeof(typename Block::Share);
+    const u32 first = ptx::shared_address(Block::shares(turn_, 0)) +
+                      (lane / 8 % 2 * kShareBytes + (lane / 16 * 8 + lane % 8) * kPieceBytes);
+    u32 weights[kTiles][4];
+    ST_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile)
+      ptx::load_matrices(weights[tile], first + 2 * tile * kShareBytes);
+    warp_product<Shape::kType, ptx::Major::kMN, kSliceSlabBytes>(
+        out_, weights, Block::address(Block::stage(turn_) + index_ * kSlabs * kSliceSlabBytes), 0,
+        0);
+  }
+
+  ST_DEVICE void store(Item item) const {
+    ST_UNROLL
+    for (int group = 0; group < Block::kRowGroups; ++group) {
+      const RowPlace row(params_.tiling, item, 8 * group + lane_index() / 4);
+      if (!row.exists) continue;
+      u16* out = address_of<u16>(params_.out_rows, row.batch, row.query, row.head) +
+                 index_ * kColumns + fragment_column();
+      ST_UNROLL
+      for (int j = 0; j < kColumns / 8; ++j) {
+        if (!has_columns(8 * j)) break;
+        const int i = 4 * j + group % 2 * 2;
+        *reinterpret_cast<u32*>(out + 8 * j) =
+            ptx::pack<Shape::kType>(out_[group / 2][i], out_[group / 2][i + 1]);
+      }
+    }
+  }
+
+  const AttentionParams& params_;
+  int index_;
+  u32 turn_ = 0;
+  SoftmaxRow softmax_;
+  float out_[kTiles][kColumns / 2] = {};
+};
+
+template <class Shape, int kRows, int kStages>
+ST_DEVICE void attend_portable(const AttentionParams& params) {
+  using Block = PortableBlock<PortableStorage{kRows, Shape::kHeadDim, kStages}>;
+  if (ptx::thread_index() == 0) Block::init_queue();
+  ptx::sync_block();
+  const int warp = warp_index();
+  if (warp == 0) {
+    Planner<Block>(params).run();
+  } else if (warp <= kChunks) {
+    consume<Block>(PortableScorer<Shape, Block>(params, warp - 1));
+  } else if (warp < 2 * kGroupWarps) {
+    consume<Block>(PortableSummer<Shape, Block>(params, warp - kGroupWarps));
+  } else {
+    load_slices<Shape, Block>(params);
+  }
+}
+
+}  // namespace sparsetile::mla
