@@ -14,9 +14,9 @@ void print_info() {
   fmt::print("cuda: {}\n", cuda.available ? "available" : "not available: " + cuda.reason);
   for (std::size_t index = 0; index < cuda.cards.size(); ++index) {
     const CardInfo& card = cuda.cards[index];
-    fmt::print("  cuda:{}: {}, sm_{}, {} multiprocessors, {} MiB{}\n", index, card.name,
+    fmt::print("  cuda:{}: {}, sm_{}, {} multiprocessors, {} MiB, {}\n", index, card.name,
                card.architecture, card.multiprocessors, card.memory_bytes >> 20,
-               card.supported ? "" : ", not supported");
+               card.supported ? describe_path(card) : "not supported");
   }
   fmt::print("  driver: {}\n", cuda.driver_version.empty() ? "none" : cuda.driver_version);
   fmt::print("  NVRTC: {}\n", cuda.nvrtc_version.empty()
@@ -30,7 +30,7 @@ void precompile_kernels(const std::string& architecture) {
     fmt::print(stderr, "[{}/{}] {}{}\n", progress.done, progress.total, progress.kernel,
                progress.was_cached ? " (cached)" : "");
   });
-  fmt::print("{} kernels for {} are in {}\n", count, architecture, info().cuda.cache_dir);
+  fmt::print("{} kernels are in {}\n", count, info().cuda.cache_dir);
 }
 
 }  // namespace sparsetile::cli

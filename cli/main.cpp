@@ -75,7 +75,7 @@ struct Flags {
   SparseMlaFlags sparse_mla;
   AttentionFlags attention;
   SelectTokensFlags select_tokens;
-  std::string architecture = "sm_90a";
+  std::string architecture;
 };
 
 /// These may stand before a command's name too.
@@ -233,7 +233,8 @@ int parse_and_run(int argc, char** argv) {
   app.add_subcommand("info", "Say which back ends work here")->callback(print_info);
   app.add_subcommand("precompile", "Compile the tuned GPU kernels into the cache; needs no GPU")
       ->callback([&] { precompile_kernels(flags.architecture); })
-      ->add_option("--arch", flags.architecture, "The architecture (default: sm_90a)");
+      ->add_option("--arch", flags.architecture,
+                   "The card, such as sm_89 (default: this machine's, or else sm_90a)");
   require_subcommand(app, "command");
 
   try {

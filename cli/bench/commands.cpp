@@ -87,6 +87,7 @@ void write_json(const std::string& path, const Backend& backend,
   Json report = {{"version", version()},
                  {"device", to_string(backend.device)},
                  {"device_name", backend.name},
+                 {"kernels", backend.is_gpu() ? Json(backend.path) : Json()},
                  {"cases", Json::array()}};
   for (const Measurement& result : results) report["cases"].push_back(to_json(result));
   const std::string text = report.dump(2) + "\n";

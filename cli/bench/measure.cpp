@@ -68,6 +68,10 @@ Bench::Bench(Backend backend, std::optional<int> replays)
 }
 
 std::string Bench::limit_basis() const {
+  if (card_rates_ && backend_.forced) {
+    return "the work at this card's own rates; these times say nothing of the card that it "
+           "imitates";
+  }
   if (card_rates_) return "the work at this card's measured rates";
   if (backend_.is_gpu()) return "unknown, since this card's rates have not been measured";
   return fmt::format(

@@ -22,7 +22,8 @@ def info() -> dict[str, Any]:
     """Which back ends work here. A missing driver, card or compiler is reported, not raised.
 
     `info()["cpu"]` has `threads` and `simd_target`. `info()["cuda"]` has `available`, `reason`
-    (why not), `driver_version`, `nvrtc_version`, `nvrtc_path`, `cache_dir` and `cards`.
+    (why not), `driver_version`, `nvrtc_version`, `nvrtc_path`, `cache_dir` and `cards`. A card's
+    `path` names the kernels in use: "hopper" or "portable".
     """
     import json
 
@@ -39,13 +40,14 @@ def set_threads(n: int) -> None:
     library.set_threads(integer("set_threads", "n", n))
 
 
-def precompile(architecture: str = "sm_90a") -> int:
+def precompile(architecture: str | None = None) -> int:
     """Compiles the tuned shapes' kernels into the disk cache, and returns how many there are.
 
-    Needs NVRTC but no GPU.
+    Needs NVRTC but no GPU. `architecture` is a card's, such as "sm_89"; by default that of this
+    machine's card, or else "sm_90a".
     """
     from sparsetile._native import library
 
-    if not isinstance(architecture, str):
+    if not isinstance(architecture, str | None):
         raise wrong_type("precompile", "architecture", architecture, "a string such as 'sm_90a'")
-    return int(library.precompile(architecture))
+    return int(library.precompile(architecture or ""))

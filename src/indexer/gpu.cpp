@@ -34,7 +34,7 @@ Vectors vectors_of(const Tensor& tensor) {
   return vectors;
 }
 
-Keys keys_of(const Scoring& scoring) {
+Keys keys_of(const Scoring& scoring, const gpu::DeviceFacts& facts) {
   const pages::Layout& layout = scoring.keys;
   const Tensor tensor = key_tensor(scoring);
   Keys keys{};
@@ -43,7 +43,7 @@ Keys keys_of(const Scoring& scoring) {
   keys.reused = !scoring.block_table || scoring.rows() > 8 * scoring.block_table->shape[0];
   keys.pages = static_cast<i32>(layout.pages);
   if (scoring.block_table) keys.page_size = device::Divisor::of(layout.page_size);
-  keys.box_rows = key_box_rows(scoring);
+  keys.box_rows = key_box_rows(scoring, facts);
   if (keys.box_rows > 0) {
     keys.map = gpu::make_tensor_map(
         tensor, {1, 1, 1, keys.box_rows, device::kSlabRowBytes / size_of(tensor.dtype)},
@@ -94,8 +94,8 @@ class ScoreLauncher {
   ScoreLauncher(std::string_view operation, const Scoring& scoring)
       : facts_(gpu::device_facts(scoring.q.device.index)),
         variant_(variant_for(operation, scoring)),
-        kernel_(gpu::load_kernel(scoring_kernel(variant_), scoring.q.device.index)),
-        params_{.keys = keys_of(scoring),
+        kernel_(gpu::load_kernel(scoring_kernel(variant_, facts_), scoring.q.device.index)),
+        params_{.keys = keys_of(scoring, facts_),
                 .q = vectors_of(scoring.q),
                 .weights = gpu::make_view<3>(scoring.weights),
                 .rows = {},
@@ -200,7 +200,7 @@ void run_on_gpu(const ScoresProblem& problem, const Context& context) {
                 {std::int64_t{all.count} * ceil_div(all.columns, kFillColumns)}, &params,
                 context.stream);
   }
-  for_each_run(all, kMaxLaunchRows,
+  for_each_run(all, scoring_rows(gpu::device_facts(device)),
                [&](const Rows& rows) { scorer.launch(rows, scores, nullptr, context.stream); });
 }
 

@@ -27,7 +27,17 @@ constexpr std::int64_t kPitchMultiple = 32;
 
 static_assert(kMaxSharedRows * (kMaxCapacity + 64) * sizeof(Candidate) <= kListBytes);
 static_assert(kMaxColumns == 1 << kPositionBits);
-static_assert(sizeof(ScoreStorage<1>) <= 227 << 10 && sizeof(ScoreStorage<2>) <= 227 << 10);
+
+template <int kSlabs>
+int storage_bytes(const gpu::DeviceFacts& facts) {
+  using Small = PortableStorage<kSlabs, kSmallRingBytes>;
+  using Large = PortableStorage<kSlabs, kLargeRingBytes>;
+  static_assert(sizeof(HopperStorage<kSlabs>) <= gpu::shared_bytes_of(gpu::kHopper) &&
+                sizeof(Small) <= gpu::shared_bytes_of(gpu::kAda) &&
+                sizeof(Large) <= sizeof(PortableStorage<1, kLargeRingBytes>));
+  if (facts.is_hopper()) return sizeof(HopperStorage<kSlabs>);
+  return ring_bytes(facts) == kSmallRingBytes ? sizeof(Small) : sizeof(Large);
+}
 
 void check_count(std::string_view operation, std::string_view name, std::int64_t count) {
   if (count > kMaxCount) {
@@ -37,26 +47,31 @@ void check_count(std::string_view operation, std::string_view name, std::int64_t
 }
 
 /// Room for the candidates of the longest window, unless their number is far above its mean.
-int capacity_for(int k, int samples, int columns) {
+int capacity_for(int k, int samples, int columns, int room) {
   if (columns <= 2 * kSampleMultiple) return std::max(columns, 1);
   const auto plus_margin = [](double mean) {
     return mean + kSampleDeviations * (std::sqrt(mean) + 1);
   };
   const double step = static_cast<double>(columns) / samples;
   const double most = std::min<double>(plus_margin(plus_margin(k / step)) * step, columns);
-  return std::clamp(static_cast<int>(most), samples / 2, kMaxCapacity);
+  return std::clamp(static_cast<int>(most), samples / 2, room);
 }
 
 SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std::int64_t k,
                              std::int64_t pitch, const gpu::DeviceFacts& facts) {
   SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows), .pitch = pitch};
   const auto length = static_cast<int>(columns);
-  plan.samples = std::clamp(round_up(length / kColumnsPerSample, kSampleMultiple), kSampleMultiple,
-                            2 * kMaxCapacity);
-  plan.capacity = round_up(capacity_for(static_cast<int>(k), plan.samples, length), 4);
   plan.bitmap_words = std::min(round_up(ceil_div(length, 32), 4), kMaxBitmapWords);
-  plan.shared_bytes = static_cast<int>(sizeof(SelectStorage) + plan.bitmap_words * sizeof(u32) +
-                                       plan.capacity * sizeof(Candidate));
+  const auto fixed_bytes =
+      static_cast<int>(sizeof(SelectStorage) + plan.bitmap_words * sizeof(u32));
+  constexpr int kRoomMultiple = kSampleMultiple / 2;
+  const int room = std::min(
+      (facts.shared_bytes - fixed_bytes) / int{sizeof(Candidate)} / kRoomMultiple * kRoomMultiple,
+      kMaxCapacity);
+  plan.samples =
+      std::clamp(round_up(length / kColumnsPerSample, kSampleMultiple), kSampleMultiple, 2 * room);
+  plan.capacity = round_up(capacity_for(static_cast<int>(k), plan.samples, length, room), 4);
+  plan.shared_bytes = fixed_bytes + plan.capacity * int{sizeof(Candidate)};
   plan.workspace_bytes = launch_rows * pitch * sizeof(float);
 
   const std::int64_t parts = std::min(facts.multiprocessors / launch_rows,
@@ -91,13 +106,23 @@ Variant variant_for(std::string_view operation, const Scoring& scoring) {
           static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
 }
 
+int scoring_rows(const gpu::DeviceFacts& facts) {
+  return facts.is_hopper() ? kHopperLaunchRows : kPortableLaunchRows;
+}
+
+int ring_bytes(const gpu::DeviceFacts& facts) {
+  constexpr int kLargeStorageBytes = sizeof(PortableStorage<1, kLargeRingBytes>);
+  if (facts.is_hopper()) return 0;
+  return facts.shared_bytes < kLargeStorageBytes ? kSmallRingBytes : kLargeRingBytes;
+}
+
 gpu::Grid scoring_grid(const Variant& variant, std::int64_t rows, std::int64_t columns,
                        const gpu::DeviceFacts& facts) {
-  const std::size_t bytes = variant.slabs == 1   ? sizeof(ScoreStorage<1>)
-                            : variant.slabs == 2 ? sizeof(ScoreStorage<2>)
-                                                 : sizeof(ScoreStorage<kMaxKeySlabs>);
+  const int bytes = variant.slabs == 1   ? storage_bytes<1>(facts)
+                    : variant.slabs == 2 ? storage_bytes<2>(facts)
+                                         : storage_bytes<kMaxKeySlabs>(facts);
   const std::int64_t blocks = rows * ceil_div<std::int64_t>(columns, kBlockKeys);
-  return {std::clamp<std::int64_t>(blocks, 1, facts.multiprocessors), static_cast<int>(bytes)};
+  return {std::clamp<std::int64_t>(blocks, 1, facts.multiprocessors), bytes};
 }
 
 Tensor key_tensor(const Scoring& scoring) {
@@ -110,7 +135,8 @@ Tensor key_tensor(const Scoring& scoring) {
           scoring.q.device};
 }
 
-int key_box_rows(const Scoring& scoring) {
+int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts) {
+  if (!facts.is_hopper()) return 0;
   const auto page_size = static_cast<unsigned>(scoring.block_table ? scoring.keys.page_size : 0);
   const int rows = 1 << std::countr_zero(page_size | kBlockKeys);
   return rows >= kMinBoxRows && gpu::fits_tensor_map(key_tensor(scoring)) ? rows : 0;
@@ -129,7 +155,7 @@ SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& fa
   const std::size_t row_bytes = pitch * sizeof(float);
   const bool may_share = kMaxScratchBytes / row_bytes <= 2 * kMaxSharedRows;
   const auto most_rows = std::min<std::int64_t>(
-      kMaxLaunchRows,
+      scoring_rows(facts),
       static_cast<std::int64_t>((kMaxScratchBytes - (may_share ? kListBytes : 0)) / row_bytes));
   const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
   return plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);

@@ -27,6 +27,12 @@ struct Variant {
 /// Throws Unsupported for inputs past the GPU's limits.
 Variant variant_for(std::string_view operation, const Scoring& scoring);
 
+/// The most rows of one scoring launch.
+int scoring_rows(const gpu::DeviceFacts& facts);
+
+/// The bytes of the portable kernel's stages; 0 on Hopper.
+int ring_bytes(const gpu::DeviceFacts& facts);
+
 gpu::Grid scoring_grid(const Variant& variant, std::int64_t rows, std::int64_t columns,
                        const gpu::DeviceFacts& facts);
 
@@ -34,7 +40,7 @@ gpu::Grid scoring_grid(const Variant& variant, std::int64_t rows, std::int64_t c
 Tensor key_tensor(const Scoring& scoring);
 
 /// The keys of one tensor copy; 0 where the copy engine cannot fetch them.
-int key_box_rows(const Scoring& scoring);
+int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts);
 
 /// How picks are selected, and for `select_tokens` where its scores lie. Members that end in `_at`
 /// are workspace offsets.
@@ -57,7 +63,7 @@ struct SelectionPlan {
 SelectionPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts);
 SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts);
 
-const gpu::KernelSpec& scoring_kernel(const Variant& variant);
+const gpu::KernelSpec& scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts);
 const gpu::KernelSpec& filling_kernel();
 /// `packed` is for contiguous float32 scores.
 const gpu::KernelSpec& selection_kernel(bool packed);

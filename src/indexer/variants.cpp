@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "gpu/kernel_list.h"
 #include "indexer/plan.h"
@@ -11,14 +12,21 @@ namespace {
 
 constexpr int kSelectResidentBlocks = 2;
 
-gpu::KernelSpec make_scoring_kernel(const Variant& variant) {
+gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts) {
   const char* type = variant.dtype == DType::kFloat8E4M3 ? "kFloat8E4M3"
                      : variant.dtype == DType::kBFloat16 ? "kBFloat16"
                                                          : "kFloat16";
-  return {"index_scores", "indexer/kernels/score.cuh",
-          fmt::format("indexer::score_keys<indexer::ScoreShape<device::Scalar::{}, {}, {}>>", type,
-                      variant.slabs, variant.heads),
-          "indexer::ScoreParams", scoring_threads(variant.slabs)};
+  const std::string shape =
+      fmt::format("device::Scalar::{}, {}, {}", type, variant.slabs, variant.heads);
+  if (facts.is_hopper()) {
+    return {"index_scores", "indexer/kernels/score_hopper.cuh",
+            fmt::format("indexer::score_on_hopper<indexer::HopperShape<{}>>", shape),
+            "indexer::ScoreParams", scoring_threads(variant.slabs)};
+  }
+  return {"index_scores_portable", "indexer/kernels/score_portable.cuh",
+          fmt::format("indexer::score_portably<indexer::PortableShape<{}, {}>>", shape,
+                      ring_bytes(facts)),
+          "indexer::ScoreParams", kPortableWarps * 32};
 }
 
 gpu::KernelSpec make_selection_kernel(bool packed) {
@@ -32,13 +40,14 @@ gpu::KernelSpec make_selection_kernel(bool packed) {
 
 }  // namespace
 
-const gpu::KernelSpec& scoring_kernel(const Variant& variant) {
+const gpu::KernelSpec& scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts) {
   static std::mutex mutex;
-  static std::map<Variant, gpu::KernelSpec> specs;
+  static std::map<std::pair<Variant, int>, gpu::KernelSpec> specs;
   const std::lock_guard lock(mutex);
-  const auto found = specs.find(variant);
+  const std::pair key{variant, ring_bytes(facts)};
+  const auto found = specs.find(key);
   if (found != specs.end()) return found->second;
-  return specs.emplace(variant, make_scoring_kernel(variant)).first->second;
+  return specs.emplace(key, make_scoring_kernel(variant, facts)).first->second;
 }
 
 const gpu::KernelSpec& filling_kernel() {
@@ -53,9 +62,12 @@ const gpu::KernelSpec& selection_kernel(bool packed) {
   return specs[packed ? 1 : 0];
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
-  return {scoring_kernel({DType::kFloat8E4M3, 1, 32}), scoring_kernel({DType::kFloat8E4M3, 1, 64}),
-          scoring_kernel({DType::kBFloat16, 2, 64}), filling_kernel(), selection_kernel(true)};
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
+  const gpu::DeviceFacts facts{architecture, 1, gpu::shared_bytes_of(architecture)};
+  return {scoring_kernel({DType::kFloat8E4M3, 1, 64}, facts),
+          scoring_kernel({DType::kFloat8E4M3, 1, 32}, facts),
+          scoring_kernel({DType::kBFloat16, 2, 64}, facts), filling_kernel(),
+          selection_kernel(true)};
 }
 
 }  // namespace sparsetile::indexer

@@ -1,5 +1,6 @@
 add_executable(runtime_tests
-  compile_test.cpp device_test.cpp disk_cache_test.cpp info_test.cpp tensor_map_test.cpp)
+  architecture_test.cpp compile_test.cpp device_test.cpp disk_cache_test.cpp info_test.cpp
+  tensor_map_test.cpp)
 target_link_libraries(runtime_tests PRIVATE sparsetile_static GTest::gmock_main)
 
 # The library asks the loader for libcuda.so.1, and gets this one because it is loaded already.

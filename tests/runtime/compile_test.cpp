@@ -3,7 +3,10 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <fstream>
+#include <map>
 
 #include "gpu/kernel_list.h"
 #include "gpu/kernel_report.h"
@@ -52,6 +55,16 @@ TEST_F(CompileTest, KeepsVariantsAndTargetsApart) {
   EXPECT_FALSE(compile(adding_kernel(2), kHopperTarget).was_cached);
   EXPECT_FALSE(compile(narrow, kHopperTarget).was_cached);
   EXPECT_FALSE(compile(adding_kernel(1), {80, 80}).was_cached);
+  EXPECT_FALSE(compile(adding_kernel(1), {80, 86}).was_cached);
+  EXPECT_FALSE(compile(adding_kernel(1), {86, 86}).was_cached);
+}
+
+TEST_F(CompileTest, AForcedH100SeesThePlannedCardAndHasNoWgmma) {
+  EXPECT_NO_THROW(
+      compile(small_kernel("static_assert(ST_ARCH == 89 && __CUDA_ARCH__ == 900);"), {89, 90}));
+  const KernelSpec fence = small_kernel(R"(asm volatile("wgmma.fence.sync.aligned;");)");
+  EXPECT_NO_THROW(compile(fence, kHopperTarget));
+  EXPECT_THROW(compile(fence, {100, 90}), DeviceError);
 }
 
 TEST_F(CompileTest, RepairsADamagedEntry) {
@@ -125,9 +138,22 @@ TEST(Precompile, RefusesOtherArchitectures) {
               ThrowsMessage<Unsupported>(HasSubstr("'sm_70', expected sm_80 or newer")));
 }
 
-// Uses the user's cache, whose entries keep the report, so only changed kernels cost time.
+void expect_in_registers(const KernelSpec& spec, const CompiledKernel& kernel) {
+  SCOPED_TRACE(spec.function + "\n" + kernel.image.log);
+  const KernelReport report = parse_report(kernel.image.log);
+  fmt::print("{:3} registers  {}\n", report.registers, spec.function);
+  EXPECT_GT(report.registers, 0);
+  EXPECT_EQ(report.spill_bytes, 0);
+  EXPECT_EQ(report.stack_bytes, 0);
+  EXPECT_FALSE(report.serialized_wgmma);
+  EXPECT_THAT(kernel.image.log, testing::Not(HasSubstr("Performance Loss")));
+}
+
+// These use the user's cache, whose entries keep the report, so only changed kernels cost time.
+
 TEST(TunedKernels, PrecompileAndStayInRegisters) {
   SKIP_WITHOUT_NVRTC();
+  const test::ScopedVariable unforced("SPARSETILE_ARCH", "");
   const std::vector<KernelSpec> specs = tuned_kernels(kHopper);
   int reports = 0;
   const int total = precompile("sm_90a", [&](const PrecompileProgress& progress) {
@@ -138,17 +164,45 @@ TEST(TunedKernels, PrecompileAndStayInRegisters) {
   EXPECT_EQ(reports, total);
 
   compile_all(specs, kHopperTarget, [](const KernelSpec& spec, const CompiledKernel& kernel) {
-    SCOPED_TRACE(spec.function + "\n" + kernel.image.log);
-    const KernelReport report = parse_report(kernel.image.log);
-    fmt::print("{:3} registers  {}\n", report.registers, spec.function);
-    EXPECT_TRUE(kernel.was_cached);
-    EXPECT_GT(report.registers, 0);
-    EXPECT_EQ(report.spill_bytes, 0);
-    EXPECT_EQ(report.stack_bytes, 0);
-    EXPECT_FALSE(report.serialized_wgmma);
-    EXPECT_THAT(kernel.image.log, testing::Not(HasSubstr("Performance Loss")));
+    EXPECT_TRUE(kernel.was_cached) << spec.function;
+    expect_in_registers(spec, kernel);
   });
 }
+
+/// One variant of each portable kernel, a different one for each architecture. Kernels that Hopper
+/// runs too are taken only for the oldest, which has the fewest instructions.
+std::vector<KernelSpec> sample_of_kernels(int architecture) {
+  const std::vector<KernelSpec> on_hopper = tuned_kernels(kHopper);
+  std::map<std::string, std::vector<KernelSpec>> by_header;
+  for (const KernelSpec& spec : tuned_kernels(architecture)) {
+    if (architecture == kArchitectures[0] ||
+        std::ranges::count(on_hopper, spec.header, &KernelSpec::header) == 0) {
+      by_header[spec.header].push_back(spec);
+    }
+  }
+  const auto turn = std::ranges::find(kArchitectures, architecture) - std::begin(kArchitectures);
+  std::vector<KernelSpec> sample;
+  sample.reserve(by_header.size());
+  for (const auto& [header, variants] : by_header) {
+    sample.push_back(variants[turn * variants.size() / std::size(kArchitectures)]);
+  }
+  return sample;
+}
+
+class PortableKernels : public testing::TestWithParam<int> {};
+
+TEST_P(PortableKernels, StayInRegisters) {
+  SKIP_WITHOUT_NVRTC();
+  const int architecture = GetParam();
+  const bool all = std::getenv("SPARSETILE_ALL_KERNELS") != nullptr;
+  const std::vector<KernelSpec> specs =
+      all ? tuned_kernels(architecture) : sample_of_kernels(architecture);
+  ASSERT_FALSE(specs.empty());
+  compile_all(specs, {architecture, architecture}, expect_in_registers);
+}
+
+INSTANTIATE_TEST_SUITE_P(, PortableKernels, testing::Values(80, 86, 89, 100, 120),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace sparsetile::gpu

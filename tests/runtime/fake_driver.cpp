@@ -15,6 +15,13 @@ constexpr int kRelaxedCapture = 2;
 thread_local int capture_mode = 0;
 thread_local std::vector<void*> contexts{nullptr};
 
+struct LaunchConfig {
+  unsigned extents_and_shared_bytes[7];
+  void* stream;
+  void* attributes;
+  unsigned attribute_count;
+};
+
 template <class T>
 int answer(T* result, T value) {
   *result = value;
@@ -95,6 +102,11 @@ int cuFuncGetAttribute(int* static_shared_bytes, int, void*) {
 
 int cuFuncSetAttribute(void*, int, int value) {
   fake_driver().dynamic_shared_limit = value;
+  return 0;
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, void*, void**, void**) {
+  fake_driver().early_launches += static_cast<int>(config->attribute_count);
   return 0;
 }
 

@@ -9,12 +9,13 @@ struct FakeDriver {
   int init_status = 0;
   int version = 13000;
   /// Of cuda:0 and cuda:1.
-  int architectures[2] = {90, 89};
+  int architectures[2] = {90, 75};
 
   std::atomic<int> loaded_modules = 0;
   /// Those loaded in a mode that would have failed a capture.
   std::atomic<int> loads_unsafe_in_capture = 0;
   std::atomic<int> dynamic_shared_limit = 0;
+  std::atomic<int> early_launches = 0;
   std::atomic<int> pushed_contexts = 0;
 };
 

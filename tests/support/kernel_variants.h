@@ -66,7 +66,9 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   };
   for (const mla::Variant& variant : kMlaVariants) add(mla::kernels_for(variant, architecture));
   for (const mla::Variant& variant : kPagedVariants) add(mla::kernels_for(variant, architecture));
-  for (const indexer::Variant& variant : kIndexerVariants) add({indexer::scoring_kernel(variant)});
+  for (const indexer::Variant& variant : kIndexerVariants) {
+    add({indexer::scoring_kernel(variant, {architecture, 1, gpu::shared_bytes_of(architecture)})});
+  }
   add({indexer::selection_kernel(false)});
   add(indexer::tuned_kernels(architecture));
   add(attn::kernels());

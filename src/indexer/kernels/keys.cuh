@@ -1,10 +1,11 @@
 #pragma once
 
-// The producer of the scoring kernel: one warp fills one stage with keys and their scales.
+// Fills a stage of a scoring kernel with keys and their scales. On Hopper one warp fills it all.
 
 #include "core/arithmetic.h"
 #include "device/pipeline.cuh"
 #include "device/ptx/copy.cuh"
+#include "device/ptx/copy_word.cuh"
 #include "device/slab.cuh"
 #include "indexer/kernels/rows.cuh"
 #include "indexer/kernels/vectors.cuh"
@@ -15,6 +16,12 @@ struct Slot {
   /// -1 for an absent key.
   i32 page;
   i32 token;
+};
+
+/// An entry of the block table as it was loaded, so that nothing waits for it before it is used.
+struct TableEntry {
+  u32 low;
+  u32 high;
 };
 
 /// The keys of one stage, which are `blocks` blocks of one sequence.
@@ -67,31 +74,65 @@ class StageLoader {
   ST_DEVICE void copy_rows(u8* stage, KeyScale* scales) const {
     ST_NO_UNROLL
     for (int first = 0; first < count_; first += device::kWarpThreads) {
-      const Slot slot = slot_of(first + device::lane_index());
-      KeyScale loaded[1];
-      load_scales(loaded, slot, 1);
-      ST_NO_UNROLL
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        if (keys_.vectors.access >= 4) {
-          copy_slab_rows<4>(stage, first, slab, slot);
-        } else {
-          copy_slab_rows<1>(stage, first, slab, slot);
-        }
-      }
-      scales[first + device::lane_index()] = loaded[0];
+      copy_run<device::kWarpThreads>(stage, scales, first, slot_of(first + device::lane_index()));
     }
     ptx::fence_async_proxy();
   }
 
- private:
-  ST_DEVICE Slot slot_of(int key) const {
+  /// With `cp.async` where the layout allows it: the kCount keys from `first` on. Lane `i` has the
+  /// slot of key `first + i % kCount`.
+  template <int kCount>
+  ST_DEVICE void start_rows(u8* stage, KeyScale* scales, int first, const Slot& mine) const {
+    const Vectors& vectors = keys_.vectors;
+    if (first >= count_) return;
+    if (vectors.access < device::kPieceBytes) return copy_run<kCount>(stage, scales, first, mine);
+    const int lane = device::lane_index();
+    const int piece = lane % 8;
+    const u64 offset = mine.page * vectors.strides[1] + mine.token * vectors.strides[2];
+    const u32 present = ptx::ballot(mine.page >= 0) >> lane / 8;
+    const u32 target = ptx::shared_address(stage) + slab_offset(first, 0);
+    ST_UNROLL
+    for (int ahead = 0; ahead < kCount; ahead += 4) {
+      const int row = ahead + lane / 8;
+      const auto source =
+          static_cast<i64>(u64{ptx::shuffle(static_cast<u32>(offset >> 32), row)} << 32 |
+                           ptx::shuffle(static_cast<u32>(offset), row));
+      ST_UNROLL
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        const int byte = slab * device::kSlabRowBytes + piece * device::kPieceBytes;
+        ptx::copy_async(
+            target + slab * device::kSlabBytes + first % kBlockKeys * device::kSlabRowBytes +
+                device::piece_offset(row, piece),
+            vectors.data + byte + source, (present >> ahead & 1) != 0 && byte < vectors.bytes);
+      }
+    }
+    if (lane < kCount) start_scale(scales[first + lane], mine);
+  }
+
+  ST_DEVICE TableEntry entry_of(int key) const {
+    TableEntry entry{};
+    const device::View<2>& table = keys_.table;
+    if (key >= existing_ || table.data == nullptr) return entry;
+    const bool wide = table.type == device::Scalar::kInt64;
+    const u32* words =
+        static_cast<const u32*>(table.data) +
+        device::offset_of(table, sequence_, keys_.page_size.divide(first_ + key)) * (wide ? 2 : 1);
+    entry.low = words[0];
+    if (wide) entry.high = words[1];
+    return entry;
+  }
+
+  ST_DEVICE Slot slot_of(int key, const TableEntry& entry) const {
     const i32 column = first_ + key;
     if (key >= existing_) return {-1, 0};
     if (keys_.table.data == nullptr) return {0, column};
-    const i64 page = device::load_integer(keys_.table, sequence_, keys_.page_size.divide(column));
-    return {static_cast<u64>(page) < static_cast<u64>(keys_.pages) ? static_cast<i32>(page) : -1,
+    const bool exists = entry.high == 0 && entry.low < static_cast<u32>(keys_.pages);
+    return {exists ? static_cast<i32>(entry.low) : -1,
             static_cast<i32>(keys_.page_size.remainder(column))};
   }
+
+ private:
+  ST_DEVICE Slot slot_of(int key) const { return slot_of(key, entry_of(key)); }
 
   ST_DEVICE static u32 slab_offset(int key, int slab) {
     return (key / kBlockKeys * Shape::kSlabs + slab) * device::kSlabBytes;
@@ -107,14 +148,31 @@ class StageLoader {
     }
   }
 
-  /// One slab of the 32 keys from `first` on, whose slots the lanes hold. Eight lanes take a row.
-  template <int kAccess>
+  /// The kCount keys from `first` on, whose slots the lanes hold, with plain loads.
+  template <int kCount>
+  ST_DEVICE void copy_run(u8* stage, KeyScale* scales, int first, const Slot& mine) const {
+    KeyScale loaded[1];
+    load_scales(loaded, mine, 1);
+    ST_NO_UNROLL
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+      if (keys_.vectors.access >= 4) {
+        copy_slab_rows<4, kCount>(stage, first, slab, mine);
+      } else {
+        copy_slab_rows<1, kCount>(stage, first, slab, mine);
+      }
+    }
+    if (device::lane_index() < kCount) scales[first + device::lane_index()] = loaded[0];
+  }
+
+  /// Eight lanes take a row.
+  template <int kAccess, int kCount>
   ST_DEVICE void copy_slab_rows(u8* stage, int first, int slab, const Slot& mine) const {
-    constexpr int kBatch = kAccess == 1 ? 1 : 8;
+    // The portable kernel's registers hold its queries.
+    constexpr int kBatch = kAccess == 1 ? 1 : device::kIsHopper ? 8 : 2;
     const Vectors& vectors = keys_.vectors;
     const int piece = device::lane_index() % 8;
     ST_NO_UNROLL
-    for (int row = device::lane_index() / 8; row < device::kWarpThreads; row += 4 * kBatch) {
+    for (int row = device::lane_index() / 8; row < kCount; row += 4 * kBatch) {
       device::Words4 pieces[kBatch];
       ST_UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -133,15 +191,35 @@ class StageLoader {
     }
   }
 
+  ST_DEVICE i64 scale_offset(const Slot& slot) const {
+    return slot.page * keys_.vectors.strides[1] + slot.token * keys_.scale_stride;
+  }
+
+  ST_DEVICE static float bias_of(bool present) {
+    return ptx::bits_to_float(present ? 0 : kMinusInfinityBits);
+  }
+
+  ST_DEVICE void start_scale(KeyScale& scale, const Slot& slot) const {
+    if (keys_.scales_are_words) {
+      scale.bias = bias_of(slot.page >= 0);
+      ptx::copy_word_async(ptx::shared_address(&scale.scale), keys_.scales + scale_offset(slot),
+                           slot.page >= 0);
+    } else {
+      KeyScale loaded[1];
+      load_scales(loaded, slot, 1);
+      scale = loaded[0];
+    }
+  }
+
   /// Those of the keys from `slot` on, of which at most `existing` do exist.
   template <int kCount>
   ST_DEVICE void load_scales(KeyScale (&scales)[kCount], const Slot& slot, int existing) const {
     const int present = slot.page < 0 ? 0 : existing;
-    const i64 offset = slot.page * keys_.vectors.strides[1] + slot.token * keys_.scale_stride;
+    const i64 offset = scale_offset(slot);
     const auto address = [&](int i) { return keys_.scales + (offset + i * keys_.scale_stride); };
     ST_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      scales[i] = {1, ptx::bits_to_float(i < present ? 0 : kMinusInfinityBits)};
+      scales[i] = {1, bias_of(i < present)};
       if (i < present && keys_.scales_are_words) {
         scales[i].scale = *reinterpret_cast<const float*>(address(i));
       }

@@ -37,7 +37,7 @@ struct Meeting {
 
 // Scoring.
 
-/// The rows of one wgmma, and the unit of work.
+/// The unit of work, and the rows of one wgmma.
 inline constexpr int kBlockKeys = device::kSlabRows;
 /// The columns of one wgmma: the heads of one warpgroup's queries.
 inline constexpr int kGroupHeads = 128;
@@ -47,7 +47,12 @@ inline constexpr int kKeyStages = 4;
 /// Smaller tensor copies are slower than the loads that they would replace.
 inline constexpr int kMinBoxRows = 4;
 inline constexpr int kMaxKeySlabs = 4;
-inline constexpr int kMaxLaunchRows = 2048;
+inline constexpr int kHopperLaunchRows = 2048;
+inline constexpr int kPortableLaunchRows = 1024;
+inline constexpr int kPortableWarps = 8;
+/// The portable kernel's stages together, on cards with 99 KB and with more.
+inline constexpr int kSmallRingBytes = 64 << 10;
+inline constexpr int kLargeRingBytes = 128 << 10;
 
 constexpr int scoring_groups(int slabs) { return slabs == kMaxKeySlabs ? 1 : 3; }
 constexpr int scoring_threads(int slabs) { return (scoring_groups(slabs) + 1) * 128; }
@@ -95,12 +100,13 @@ struct ScoreParams {
 };
 
 /// What every block works out of the launch's rows before it starts.
+template <int kRows>
 struct RowTable {
-  i32 sequence[kMaxLaunchRows];
-  i32 start[kMaxLaunchRows];
-  i32 end[kMaxLaunchRows];
+  i32 sequence[kRows];
+  i32 start[kRows];
+  i32 end[kRows];
   /// The cost of the tiles that start before each row.
-  u32 cost_before[kMaxLaunchRows + 1];
+  u32 cost_before[kRows + 1];
 };
 
 /// A key's score is `sum * scale + bias`. An absent key is zeros, with a bias of -inf.
@@ -111,7 +117,7 @@ struct alignas(8) KeyScale {
 
 /// For keys of kSlabs times 128 bytes.
 template <int kSlabs>
-struct ScoreStorage {
+struct HopperStorage {
   static constexpr int kGroups = scoring_groups(kSlabs);
   static constexpr int kStageBlocks = kSlabs == 1 ? 4 : 1;
   static constexpr int kQuerySlabBytes =
@@ -125,7 +131,21 @@ struct ScoreStorage {
   KeyScale scales[kKeyStages][kStageBlocks * kBlockKeys];
   device::PipelineBarriers<kKeyStages> barriers;
   u32 sums[scoring_threads(kSlabs) / 32];
-  RowTable table;
+  RowTable<kHopperLaunchRows> table;
+};
+
+template <int kSlabs, int kRingBytes>
+struct PortableStorage {
+  static constexpr int kRingBlocks = kRingBytes / (kSlabs * device::kSlabBytes);
+  static constexpr int kStages = kRingBlocks < kKeyStages ? kRingBlocks : kKeyStages;
+  static constexpr int kStageBlocks = kRingBlocks / kStages;
+
+  u8 keys[kStages][kStageBlocks][kSlabs][device::kSlabBytes];
+  /// Where a warp's queries pass on their way to its registers.
+  device::Words4 staging[kPortableWarps][32];
+  KeyScale scales[kStages][kStageBlocks * kBlockKeys];
+  u32 sums[kPortableWarps];
+  RowTable<kPortableLaunchRows> table;
 };
 
 // Filling the scores outside the windows.

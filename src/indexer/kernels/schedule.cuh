@@ -35,12 +35,20 @@ ST_DEVICE i32 count_up_to(const T* values, i32 count, T limit) {
   return low;
 }
 
-template <int kTileRows>
+/// What each block of a scoring kernel does first.
+ST_DEVICE void start_scoring(const ScoreParams& params) {
+  if (ptx::thread_index() != 0 || params.meetings == nullptr) return;
+  for (i32 row = ptx::block_index(); row < params.rows.count; row += ptx::block_count()) {
+    params.meetings[row] = {};
+  }
+}
+
+template <int kTileRows, int kLaunchRows>
 class Schedule {
  public:
   /// The whole block calls it.
   template <int kWarps>
-  ST_DEVICE Schedule(const Rows& rows, RowTable& table, u32 (&sums)[kWarps])
+  ST_DEVICE Schedule(const Rows& rows, RowTable<kLaunchRows>& table, u32 (&sums)[kWarps])
       : table_(table), rows_(rows.count) {
     describe_rows(rows, sums);
     ST_NO_UNROLL
@@ -140,7 +148,7 @@ class Schedule {
     return {first, row - first, least(start, end) / kBlockKeys, ceil_div(end, kBlockKeys)};
   }
 
-  RowTable& table_;
+  RowTable<kLaunchRows>& table_;
   i32 rows_;
   u32 position_ = 0;
   u32 end_ = 0;

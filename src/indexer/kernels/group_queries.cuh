@@ -10,15 +10,12 @@
 
 #include "device/ptx/fp8.cuh"
 #include "device/ptx/mbarrier.cuh"
-#include "device/slab.cuh"
-#include "indexer/kernels/rows.cuh"
+#include "indexer/kernels/epilogue.cuh"
 #include "indexer/kernels/vectors.cuh"
 
 namespace sparsetile::indexer {
 
 inline constexpr int kLaneHeads = kGroupHeads / 4;
-
-ST_DEVICE int quad_lane() { return device::lane_index() % 4; }
 
 template <class Shape>
 class QueryLoader {

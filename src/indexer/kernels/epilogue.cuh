@@ -1,0 +1,134 @@
+#pragma once
+
+// Turns a warp's products of 16 keys (rows) and some heads (columns) into scores. The heads are
+// ordered so that all of a thread's columns belong to one query: ReLU, weights and most of the sum
+// over heads then stay in its registers.
+
+#include "device/slab.cuh"
+#include "indexer/kernels/rows.cuh"
+
+namespace sparsetile::indexer {
+
+ST_DEVICE int quad_lane() { return device::lane_index() % 4; }
+
+/// Makes the compiler keep a value in a register rather than work it out at each use.
+template <class T>
+ST_DEVICE T keep(T value) {
+  return ptx::shuffle_xor(value, 0);
+}
+
+/// What both scoring kernels derive from a variant. A query's heads are padded to kPaddedHeads, and
+/// a product has kProductHeads columns: those of several queries, or a slice of one.
+template <device::Scalar kScalar, int kKeySlabs, int kPaddedHeads, int kProductHeads>
+struct ProductShape {
+  static constexpr device::Scalar kType = kScalar;
+  static constexpr bool kIsFp8 = kType == device::Scalar::kFloat8E4M3;
+  /// For 16-bit products, those of widened e4m3 too.
+  static constexpr device::Half kHalf =
+      kType == device::Scalar::kBFloat16 ? device::Half::kBFloat16 : device::Half::kFloat16;
+  static constexpr int kNumberBytes = kIsFp8 ? 1 : 2;
+  /// A key takes this many times 128 bytes.
+  static constexpr int kSlabs = kKeySlabs;
+  static constexpr int kHeads = kPaddedHeads;
+  static constexpr int kColumns = kProductHeads;
+  static constexpr bool kSliced = kHeads > kColumns;
+  static constexpr int kProductRows = kSliced ? 1 : kColumns / kHeads;
+  /// Head `kLaneHeads * c + i` of a product is the `i`th column of lane `c` of each quad.
+  static constexpr int kLaneHeads = kColumns / 4;
+  /// The lanes of a quad that share a query.
+  static constexpr int kQueryLanes = 4 / kProductRows;
+};
+
+template <class Shape>
+class Epilogue {
+ public:
+  /// `first_key` is that of this warp's first product in a stage.
+  ST_DEVICE Epilogue(const ScoreParams& params, int first_key)
+      : params_(params),
+        key_(keep(first_key + device::lane_index() / 4 +
+                  (Shape::kQueryLanes > 1 ? quad_lane() % 2 * 8 : 0))) {}
+
+  /// Takes the windows of `rows` rows from `row` on, which lie from `first` on in the call.
+  template <class Table>
+  ST_DEVICE void take(const Table& table, i32 row, i32 rows, const Place& first) {
+    const int mine = quad_lane() / Shape::kQueryLanes;
+    const bool writes = mine < rows && quad_lane() % Shape::kQueryLanes < 2;
+    const Window window =
+        writes ? Window{table.start[row + mine], table.end[row + mine]} : Window{};
+    start_ = window.start;
+    length_ = keep(window.length());
+    scores_ = static_cast<u8*>(params_.scores.view.data) +
+              offset_of(params_.scores, {first.batch, first.query + (writes ? mine : 0)}) * 4 +
+              i64{start_} * params_.score_stride;
+  }
+
+  /// Moves to the stage that starts at `first_block`, and whose scales start at `scales[offset]`.
+  ST_DEVICE void enter_stage(const KeyScale* scales, u32 offset, i32 first_block) {
+    scales_ = scales + keep(offset + key_);
+    first_ = keep(first_block * kBlockKeys + key_ - start_);
+  }
+
+  /// What this thread wrote for an earlier slice of the heads.
+  ST_DEVICE float written(int ahead) const { return writes(ahead) ? *address(ahead) : 0; }
+
+  /// Writes the scores of the keys that lie `ahead` of the warp's first. `weights` are halved.
+  /// `earlier` counts only where heads are sliced.
+  template <int kSlots>
+  ST_DEVICE void write(const float (&products)[2 * kSlots], const float (&weights)[kSlots],
+                       int ahead, float earlier = 0) const {
+    float sums[2] = {};
+    ST_UNROLL
+    for (int i = 0; i < 2 * kSlots; ++i) {
+      const int slot = device::column_slot(i);
+      sums[i / 2 % 2] =
+          ptx::fma(activate<kSlots>(products[i], slot), weights[slot], sums[i / 2 % 2]);
+    }
+    if constexpr (Shape::kQueryLanes == 1) {
+      write_sum(ahead, sums[0], earlier);
+      write_sum(ahead + 8, sums[1], earlier);
+    } else {
+      const bool odd = (key_ & 8) != 0;
+      float sum = (odd ? sums[1] : sums[0]) + ptx::shuffle_xor(odd ? sums[0] : sums[1], 1);
+      if constexpr (Shape::kQueryLanes == 4) sum += ptx::shuffle_xor(sum, 2);
+      write_sum(ahead, sum, earlier);
+    }
+  }
+
+ private:
+  /// What the halved weight of a thread's column multiplies. Slots past the heads are the linear
+  /// columns of group_queries.cuh.
+  template <int kSlots>
+  ST_DEVICE static float activate(float product, int slot) {
+    if constexpr (kSlots == Shape::kLaneHeads) return product + ptx::abs(product);
+    return slot < Shape::kLaneHeads ? ptx::abs(product) : product;
+  }
+
+  ST_DEVICE bool writes(int ahead) const {
+    return static_cast<u32>(first_ + ahead) < static_cast<u32>(length_);
+  }
+
+  ST_DEVICE float* address(int ahead) const {
+    return reinterpret_cast<float*>(scores_ + i64{first_ + ahead} * params_.score_stride);
+  }
+
+  ST_DEVICE void write_sum(int ahead, float sum, float earlier) const {
+    const KeyScale scale = scales_[ahead];
+    const float score =
+        ptx::fma(sum, scale.scale, Shape::kSliced ? scale.bias + earlier : scale.bias);
+    if (writes(ahead)) *address(ahead) = score;
+  }
+
+  const ScoreParams& params_;
+  /// The key of a stage whose score this thread writes first. Where lanes share a query, even ones
+  /// take the upper of their two keys, and odd ones the lower.
+  int key_;
+  /// The window of this thread's query, empty if other lanes write its scores, and its first score.
+  i32 start_ = 0;
+  i32 length_ = 0;
+  u8* scores_ = nullptr;
+  /// The scale of `key_` in this stage, and its place in the window.
+  const KeyScale* scales_ = nullptr;
+  i32 first_ = 0;
+};
+
+}  // namespace sparsetile::indexer
