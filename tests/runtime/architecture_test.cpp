@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "../support/scoped_variable.h"
 #include "sparsetile/error.h"
-#include "support/scoped_variable.h"
 
 namespace sparsetile::gpu {
 namespace {
