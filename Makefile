@@ -16,6 +16,7 @@ PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --no-compile
 WITH_NVRTC := scripts/with-nvrtc.sh $(CLI) $(VENV)
 PYTEST := SPARSETILE_CLI=$(abspath $(CLI)) $(WITH_NVRTC) $(VENV)/bin/python -m pytest \
 	tests/python tests/cli
+CTEST := $(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 SOURCES = git ls-files '*.h' '*.cpp' '*.cuh'
 
 # With ccache, the wheel's build reuses the library's objects: paths count from each build folder.
@@ -23,7 +24,7 @@ export CCACHE_BASEDIR = $(abspath $(BUILD))
 LAUNCHER = CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON -D$(LAUNCHER)
 
-.PHONY: demo test test-gpu lint format cli test-build test-programs package
+.PHONY: demo test test-gpu lint format cli test-build test-programs package card-suite card-sample
 MAKEFLAGS += --no-print-directory
 
 demo: cli
@@ -40,9 +41,10 @@ test-gpu: export SPARSETILE_REQUIRE_GPU = 1
 test-gpu: cli
 	@$(CLI) info | grep 'cuda:0' || { $(CLI) info; echo 'test-gpu: no GPU' >&2; exit 1; }
 	$(MAKE) test-build
-	$(WITH_NVRTC) $(CLI) precompile
-	$(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R 'Gpu|^Ptx'
-	$(PYTEST) -m gpu
+	$(MAKE) card-suite
+	$(MAKE) card-suite-as-sm_80 card-suite-as-sm_89
+	$(MAKE) card-sample-as-sm_86 card-sample-as-sm_100 card-sample-as-sm_120
+	SPARSETILE_ALL_KERNELS=1 $(CTEST) -R PortableKernels
 
 lint: $(VENV)/.lint-tools
 	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(LINT_PACKAGES)
@@ -66,6 +68,24 @@ cli:
 	@scripts/install-packages.sh $(BUILD_PACKAGES)
 	$(CONFIGURE) -B $(BUILD) -DSPARSETILE_BUILD_TESTS=OFF
 	cmake --build $(BUILD) -j $(JOBS) --target sparsetile_cli
+
+card-suite:
+	$(WITH_NVRTC) $(CLI) precompile
+	$(CTEST) -R 'Gpu|^Ptx'
+	$(PYTEST) -m gpu
+
+card-sample:
+	$(CTEST) -R '(Random|Property).*/Gpu|^Ptx'
+
+# A card cannot run as one whose instructions it lacks.
+AS_CARD = export SPARSETILE_ARCH=$*; if $(CLI) info | grep 'cuda:0: .* path'; then $(MAKE) $(1); \
+	else echo 'test-gpu: skipped, since this card cannot run as $*'; fi
+
+card-suite-as-%:
+	@$(call AS_CARD,card-suite)
+
+card-sample-as-%:
+	@$(call AS_CARD,card-sample)
 
 # The library comes first, for ccache. Then pip unpacks while the tests compile.
 test-build:

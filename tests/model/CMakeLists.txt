@@ -57,6 +57,19 @@ add_test(NAME model.mla.sm_80 COMMAND sparsetile_model_op_tests
 set_property(TEST model.mla.sm_80 PROPERTY ENVIRONMENT
   SPARSETILE_ARCH=sm_80 SPARSETILE_REQUIRE_GPU=1)
 
+# A sample of every family, as the card with the fewest instructions and the least shared memory.
+set(portable_sample
+  Indexer.HeadCountsAndPicksWithoutPadding/Gpu
+  Indexer.LongRowsGoRoundTheRingOfKeys/Gpu
+  Indexer.SpeculativeTokensOverAnyPageSize/Gpu
+  MergeStates.UsesTheNaturalLogarithm/Gpu
+  Paging.WritesTheDocumentedBytes/Gpu
+)
+list(JOIN portable_sample ":" portable_sample)
+add_test(NAME model.portable COMMAND sparsetile_model_op_tests --gtest_filter=${portable_sample})
+set_property(TEST model.portable PROPERTY ENVIRONMENT
+  SPARSETILE_ARCH=sm_86 SPARSETILE_REQUIRE_GPU=1)
+
 # The model reports deadlocks, but a kernel can still loop for ever.
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

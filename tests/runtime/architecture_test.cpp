@@ -2,8 +2,13 @@
 
 #include <gmock/gmock.h>
 
+<<<<<<< Updated upstream
 #include "../support/scoped_variable.h"
 #include "sparsetile/error.h"
+=======
+#include "sparsetile/error.h"
+#include "support/scoped_variable.h"
+>>>>>>> Stashed changes
 
 namespace sparsetile::gpu {
 namespace {
