@@ -2,13 +2,8 @@
 
 #include <gmock/gmock.h>
 
-<<<<<<< Updated upstream
 #include "../support/scoped_variable.h"
 #include "sparsetile/error.h"
-=======
-#include "sparsetile/error.h"
-#include "support/scoped_variable.h"
->>>>>>> Stashed changes
 
 namespace sparsetile::gpu {
 namespace {
