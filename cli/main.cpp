@@ -9,6 +9,7 @@
 #include <limits>
 #include <new>
 
+#include "attention/problem.h"
 #include "commands.h"
 #include "core/errors.h"
 #include "cpu/threads.h"
@@ -119,6 +120,13 @@ void add_bench(CLI::App& app, Flags& flags) {
   add_number(command, "--picks", shape.picks, kOne, mla::kMaxPicks, "Override the list's length");
   add_dtype(command, shape.dtype, "Override the type");
   command.add_flag("--batch-invariant", shape.batch_invariant, "Run with batch_invariant");
+  add_number(command, "--batch", shape.batch, kOne, kMaxBenchTokens,
+             "Override a paged case's sequences");
+  add_number(command, "--head-dim", shape.head_dim, kOne, attn::kMaxHeadDim,
+             "Override a paged case's head size");
+  add_number(command, "--page-size", shape.page_size, kOne, kMaxBenchTokens,
+             "Override a paged case's page size");
+  command.add_flag("--e4m3", shape.e4m3, "Give a paged case e4m3 pages");
 }
 
 /// Adds an operation of `run`, with the flags that all have.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "array.h"
 #include "bench/attention_check.h"
@@ -133,21 +132,12 @@ class Cache {
   std::vector<float> values_;
 };
 
-std::vector<std::int32_t> shuffled_pages(std::int64_t count) {
-  std::vector<std::int32_t> pages(count);
-  std::iota(pages.begin(), pages.end(), 0);
-  for (std::int64_t i = 1; i < count; ++i) {
-    std::swap(pages[i], pages[RandomStream(kPageSeed).below(i + 1, i)]);
-  }
-  return pages;
-}
-
 class Decode final : public Workload {
  public:
   Decode(const DecodeShape& shape, Device device)
       : shape_(shape),
         cache_(shape, device),
-        table_(shuffled_pages(shape.pages())),
+        table_(RandomStream(kPageSeed).permutation(shape.pages())),
         lists_(picked_slots()),
         q_(shape.dtype, {shape.batch, shape.steps, shape.heads, kHeadDim}, device),
         indices_(integers({shape.batch, shape.steps, shape.picks}, device,

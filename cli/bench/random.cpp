@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "core/fp8.h"
 #include "core/half.h"
@@ -69,6 +70,13 @@ void RandomStream::normal(DType dtype, std::int64_t first, std::int64_t count, v
     draw(dtype == DType::kBFloat16 ? tables.bfloat16 : tables.float16, first,
          std::span(static_cast<std::uint16_t*>(target), count));
   }
+}
+
+std::vector<std::int32_t> RandomStream::permutation(std::int64_t count) const {
+  std::vector<std::int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  for (std::int64_t i = 1; i < count; ++i) std::swap(numbers[i], numbers[below(i + 1, i)]);
+  return numbers;
 }
 
 }  // namespace sparsetile::cli

@@ -23,6 +23,9 @@ class RandomStream {
   /// Writes standard normal numbers `first` to `first + count` of the stream, in a floating type.
   void normal(DType dtype, std::int64_t first, std::int64_t count, void* target) const;
 
+  /// The numbers below `count`, shuffled.
+  std::vector<std::int32_t> permutation(std::int64_t count) const;
+
  private:
   static constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 

@@ -20,6 +20,11 @@ struct Overrides {
   std::optional<std::int64_t> picks;
   std::optional<DType> dtype;
   bool batch_invariant = false;
+  // Of the paged cases.
+  std::optional<std::int64_t> batch;
+  std::optional<std::int64_t> head_dim;
+  std::optional<std::int64_t> page_size;
+  bool e4m3 = false;
 };
 
 /// Only useful work counts: padding and masked pairs do not.
@@ -69,5 +74,6 @@ std::vector<Case> decode_cases();
 std::vector<Case> selection_cases();
 std::vector<Case> attention_cases();
 std::vector<Case> mask_cases();
+std::vector<Case> paged_cases();
 
 }  // namespace sparsetile::cli

@@ -1,7 +1,8 @@
+#include <algorithm>
 #include <cstdint>
 
 #include "attention/plan.h"
-#include "core/errors.h"
+#include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
 #include "mask/cuda.h"
@@ -10,8 +11,6 @@ namespace sparsetile::attn {
 namespace {
 
 Plan plan_for(const Problem& problem) {
-  if (problem.paged())
-    fail<Unsupported>("attention", "block_table is given, expected none on the GPU");
   return make_plan(problem, gpu::device_facts(problem.q.device.index));
 }
 
@@ -29,46 +28,94 @@ Visibility visibility_of(const Problem& problem) {
           .causal = problem.causal};
 }
 
-bool has_aligned_words(const Tensor& tensor, const device::View<4>& view) {
-  const i64 pairs = tensor.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
-  return pairs % 2 == 0 && view.strides[3] == 1 &&
-         reinterpret_cast<std::uintptr_t>(tensor.data) % sizeof(u32) == 0;
+/// As Source::unit.
+i32 unit_of(const Tensor& tensor, const device::View<4>& view) {
+  if (view.strides[3] != 1) return 0;
+  const i64 elements = tensor.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
+  const std::uintptr_t bytes =
+      elements * size_of(tensor.dtype) | reinterpret_cast<std::uintptr_t>(tensor.data);
+  return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 0;
+}
+
+device::TensorMap map_of(const Tensor& tensor, int rows, int heads) {
+  return gpu::make_tensor_map(sliding_rows(tensor, rows),
+                              {1, 1, rows, heads, device::kSlabRowBytes / size_of(tensor.dtype)},
+                              gpu::Swizzle::k128Bytes);
 }
 
 Source source_of(const Tensor& tensor, int rows, bool aligned) {
   const device::View<4> view = gpu::make_view<4>(tensor);
-  Source source{{}, view, static_cast<i32>(tensor.shape[3]), has_aligned_words(tensor, view)};
-  if (aligned) {
-    source.map = gpu::make_tensor_map(
-        sliding_rows(tensor, rows), {1, 1, rows, 1, device::kSlabColumns}, gpu::Swizzle::k128Bytes);
-  }
-  return source;
+  return {aligned ? map_of(tensor, rows, 1) : device::TensorMap{}, view,
+          static_cast<i32>(tensor.shape[3]), unit_of(tensor, view)};
+}
+
+PageTable pages_of(const Problem& problem) {
+  // Without keys, no entry of the table is read, and it may have no memory.
+  if (!problem.paged() || problem.keys() == 0) return {};
+  return {.entries = gpu::make_view<2>(problem.block_table),
+          .size = device::Divisor::of(static_cast<u32>(problem.page_size())),
+          .count = static_cast<i32>(problem.pages()),
+          .k_scale = gpu::make_view<1>(problem.k_scale),
+          .v_scale = gpu::make_view<1>(problem.v_scale)};
+}
+
+Rotation rotation_of(const Problem& problem) {
+  if (!problem.rotation) return {};
+  const KeyRotation& rotation = *problem.rotation;
+  return {.frequencies = gpu::make_view<2>(rotation.frequencies),
+          .places = gpu::make_view<2>(rotation.places),
+          .positions = gpu::make_view<1>(rotation.positions),
+          .pairs = static_cast<i32>(rotation.frequencies.shape[1]),
+          .factor = rotation.factor,
+          .interleaved = rotation.interleaved};
 }
 
 ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const Context& context) {
+  Partials partials = plan.partials;
+  partials.joins = scratch<QueryTile>(context, plan.joins_at);
+  partials.softmax = scratch<PartialSoftmax>(context, plan.partial_softmax_at);
+  partials.sums = scratch<float>(context, plan.partial_sums_at);
   return {.batch = mask::device_batch(problem.batch),
           .kv_heads = static_cast<i32>(problem.kv_heads()),
           .group_heads = static_cast<i32>(problem.group_heads()),
           .tile_keys = plan.tiles.keys,
+          .single = plan.single,
+          .packed = plan.packed,
           .visibility = visibility_of(problem),
-          .work = {scratch<QueryTile>(context, plan.tiles_at), scratch<Work::Counters>(context, 0),
-                   plan.heads, plan.parts},
-          .runs = scratch<i32>(context, plan.runs_at)};
+          .work = {.tickets = scratch<u32>(context, 0),
+                   .sections = scratch<Work::Section>(context, plan.sections_at),
+                   .tiles = scratch<QueryTile>(context, plan.tiles_at),
+                   .section_count = static_cast<i32>(plan.schedule.blocks),
+                   .capacity = plan.capacity,
+                   .parts = plan.parts},
+          .partials = partials,
+          .blocks = std::max(static_cast<i32>(plan.attend.blocks) / plan.parts, 1),
+          .runs = plan.runs_at == 0 ? nullptr : scratch<i32>(context, plan.runs_at)};
 }
 
-AttentionParams attention_params(const Problem& problem, const Plan& plan, const Work& work) {
-  return {.q = source_of(problem.q, kTileQueries, plan.variant.aligned_queries),
-          .k = source_of(problem.k, plan.tiles.keys, plan.variant.aligned_keys),
-          .v = source_of(problem.v, plan.tiles.keys, plan.variant.aligned_keys),
-          .out = gpu::make_view<4>(problem.out),
-          .lse = gpu::make_view<3>(problem.lse),
-          .sink = gpu::make_view<1>(problem.sink),
-          .visibility = visibility_of(problem),
-          .work = work,
-          .group_heads = static_cast<i32>(problem.group_heads()),
+AttentionParams attention_params(const Problem& problem, const Plan& plan,
+                                 const ScheduleParams& schedule) {
+  const Variant& variant = plan.variant;
+  const bool packs = variant.aligned_queries && plan.packed.heads > 1;
+  return {.q = source_of(problem.q, plan.tiles.rows, variant.aligned_queries),
+          .k = source_of(problem.k, plan.box_keys, variant.aligned_keys),
+          .v = source_of(problem.v, plan.box_keys, variant.aligned_keys),
+          .packed_q = packs ? map_of(problem.q, plan.packed.queries, plan.packed.heads)
+                            : device::TensorMap{},
+          .box_keys = plan.box_keys,
+          .pages = pages_of(problem),
+          .rotation = rotation_of(problem),
+          .results = {.out = gpu::make_view<4>(problem.out),
+                      .lse = gpu::make_view<3>(problem.lse),
+                      .sink = gpu::make_view<1>(problem.sink),
+                      .columns = static_cast<i32>(problem.value_dim()),
+                      .aligned = gpu::fits_tensor_map(problem.out)},
+          .visibility = schedule.visibility,
+          .work = schedule.work,
+          .partials = schedule.partials,
+          .group_heads = schedule.group_heads,
           .scale = problem.scale,
           .softcap = problem.softcap,
-          .aligned_out = gpu::fits_tensor_map(problem.out),
           .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
 }
 
@@ -78,11 +125,11 @@ std::size_t gpu_workspace_bytes(const Problem& problem) {
   return plan_for(problem).workspace_bytes;
 }
 
-Work queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
+ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
   const ScheduleParams params = schedule_params(problem, plan, context);
   gpu::launch(gpu::load_kernel(schedule_kernel(), problem.q.device.index), plan.schedule, &params,
               context.stream);
-  return params.work;
+  return params;
 }
 
 void run_on_gpu(const Problem& problem, const Context& context) {
@@ -92,10 +139,15 @@ void run_on_gpu(const Problem& problem, const Context& context) {
   const bool has_functions = problem.mask != nullptr || problem.score != nullptr;
   const std::string functions = has_functions ? mask::cuda_source(problem.mask, problem.score) : "";
   const gpu::Kernel& attend = gpu::load_kernel(attend_kernel(plan.variant, functions), device);
+  const gpu::Kernel* join =
+      plan.join.blocks == 0 ? nullptr : &gpu::load_kernel(join_kernel(), device);
 
-  const Work work = queue_schedule(problem, plan, context);
-  const AttentionParams params = attention_params(problem, plan, work);
+  const AttentionParams params =
+      attention_params(problem, plan, queue_schedule(problem, plan, context));
   gpu::launch(attend, plan.attend, &params, context.stream);
+  if (join == nullptr) return;
+  const JoinParams join_params{params.results, params.work, params.partials};
+  gpu::launch(*join, plan.join, &join_params, context.stream);
 }
 
 }  // namespace sparsetile::attn

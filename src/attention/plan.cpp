@@ -1,18 +1,20 @@
 #include "attention/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
+#include "mask/kernels/range.h"
 
 namespace sparsetile::attn {
 namespace {
 
 constexpr std::string_view kOperation = "attention";
 constexpr std::int64_t kMaxItems = std::int64_t{1} << 30;
-constexpr std::size_t kWorkspaceAlignment = 256;
 
 constexpr int kSharedBytes = 227 * 1024;
 /// Of a consumer thread's registers, those that fragments may take.
@@ -26,6 +28,16 @@ constexpr int kFewestKeys = 32;
 constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
 /// Sorting evens out the blocks' work only if each draws several items of a section.
 constexpr std::int64_t kSectionItemsPerBlock = 4;
+
+/// The copy engine is slower than cp.async with fewer rows in a box.
+constexpr int kFewestBoxKeys = 8;
+/// The most that the scheduler's runs take of shared memory.
+constexpr std::int64_t kSharedRunBytes = 32 << 10;
+
+/// Splits may fill the card this many times over, as far as their results fit kPartialBytes.
+constexpr std::int64_t kMostSplitRounds = 4;
+constexpr std::int64_t kPartialBytes = std::int64_t{40} << 20;
+constexpr std::int64_t kJoinBlocksPerMultiprocessor = 2;
 
 /// For out and the scores in float32, and two steps' weights in 16 bits.
 int fragment_registers(const Tiles& tiles) { return tiles.width / 2 + tiles.keys; }
@@ -42,31 +54,125 @@ bool fits_copy_engine(const Tensor& tensor, int rows) {
          reinterpret_cast<std::uintptr_t>(tensor.data);
 }
 
-Variant variant_of(const Problem& problem, const Tiles& tiles) {
-  const bool aligned_keys =
-      fits_copy_engine(problem.k, tiles.keys) && fits_copy_engine(problem.v, tiles.keys);
+/// Per-head lists tell a group's heads apart. Under any lists, no strip of rows may cross from one
+/// row of blocks into the next.
+Packing plan_packing(const Problem& problem, int rows) {
+  const std::int64_t group = problem.blocks.head_stride != 0 ? 1 : problem.group_heads();
+  int heads = static_cast<int>(std::clamp<std::int64_t>(group, 1, rows));
+  while (group % heads != 0) --heads;
+  const unsigned queries = rows / heads;
+  return Packing::of(heads,
+                     static_cast<int>(problem.has_blocks() ? std::bit_floor(queries) : queries));
+}
+
+int plan_box_keys(const Problem& problem, const Tiles& tiles) {
+  if (!problem.paged() || problem.keys() <= problem.page_size()) return tiles.keys;
+  return static_cast<int>(std::gcd<std::int64_t>(problem.page_size(), tiles.keys));
+}
+
+Variant variant_of(const Problem& problem, const Plan& plan) {
+  const bool aligned_keys = plan.box_keys >= kFewestBoxKeys &&
+                            fits_copy_engine(problem.k, plan.box_keys) &&
+                            fits_copy_engine(problem.v, plan.box_keys);
   const Scaling plain = problem.scale > 0 ? Scaling::kPositive : Scaling::kAnySign;
   return {.dtype = problem.q.dtype,
           .head_dim = static_cast<int>(problem.head_dim()),
           .value_dim = static_cast<int>(problem.value_dim()),
-          .aligned_queries = aligned_keys && fits_copy_engine(problem.q, kTileQueries),
+          .aligned_queries = aligned_keys && fits_copy_engine(problem.q, plan.tiles.rows),
           .aligned_keys = aligned_keys,
-          .scaling = problem.softcap != 0 ? Scaling::kSoftcap : plain};
+          .scaling = problem.softcap != 0 ? Scaling::kSoftcap : plain,
+          .e4m3 = problem.k.dtype == DType::kFloat8E4M3,
+          .rotated = problem.rotation.has_value()};
 }
 
-/// The most query tiles of one batch. Each run of ragged rows may end in a short one.
-std::int64_t most_query_tiles(const Problem& problem) {
-  const std::int64_t whole = ceil_div<std::int64_t>(problem.queries(), kTileQueries);
-  return problem.ragged() ? std::min(problem.queries(), whole + problem.batch.count + 1) : whole;
+std::int64_t count_streams(const Problem& problem) {
+  return problem.q.shape[0] * problem.kv_heads();
 }
 
-std::int64_t count_sections(const Problem& problem, std::int64_t items, std::int64_t blocks) {
-  const std::int64_t streams = problem.q.shape[0] * problem.kv_heads();
+/// The most tiles of one stream. Each run of ragged rows may end in a short one.
+std::int64_t most_stream_tiles(const Problem& problem, const Plan& plan) {
+  const auto most = [&](const Packing& packing) {
+    const std::int64_t short_tiles = problem.ragged() ? problem.batch.count + 1 : 0;
+    const std::int64_t queries = std::min(problem.queries() * packing.queries,
+                                          problem.queries() + short_tiles * packing.queries);
+    return count_tiles(packing, queries, problem.group_heads());
+  };
+  return std::min(most(plan.single), most(plan.packed));
+}
+
+/// The items that the call would have if every tile were full.
+std::int64_t full_items(const Problem& problem, const Plan& plan) {
+  return problem.q.shape[0] * problem.queries() * problem.heads() / plan.tiles.rows * plan.parts;
+}
+
+std::int64_t count_sections(const Problem& problem, const Plan& plan, std::int64_t blocks) {
+  std::int64_t keys = problem.keys();
+  if (problem.paged() && problem.ragged()) {
+    keys = std::min(keys * problem.batch.count, problem.pages() * problem.page_size());
+  }
   const std::int64_t stream_bytes =
-      problem.keys() * (problem.head_dim() + problem.value_dim()) * size_of(problem.k.dtype);
+      keys * (problem.head_dim() + problem.value_dim()) * size_of(problem.k.dtype);
   const std::int64_t in_cache = kSectionBytes / std::max<std::int64_t>(stream_bytes, 1);
-  const std::int64_t wanted = ceil_div(streams, std::max<std::int64_t>(in_cache, 1));
-  return std::clamp<std::int64_t>(items / (kSectionItemsPerBlock * blocks), 1, wanted);
+  const std::int64_t wanted = ceil_div(count_streams(problem), std::max<std::int64_t>(in_cache, 1));
+  return std::clamp<std::int64_t>(full_items(problem, plan) / (kSectionItemsPerBlock * blocks), 1,
+                                  wanted);
+}
+
+/// The most splits that a tile's keys could make.
+std::int64_t most_splits(const Problem& problem, const Plan& plan) {
+  const std::int64_t keys = problem.window == 0
+                                ? problem.keys()
+                                : std::min(problem.keys(), problem.window + plan.tiles.rows);
+  return ceil_div<std::int64_t>(keys, plan.tiles.keys) / kLeastSplitSteps;
+}
+
+/// Room for as many splits as the scheduler may make, whatever the lengths turn out to be.
+Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t tiles,
+                       std::int64_t multiprocessors) {
+  const bool even = !problem.ragged() && !problem.batch.kv_lengths;
+  if (problem.batch_invariant || most_splits(problem, plan) < 2 ||
+      (even && tiles * plan.parts >= kMostSplitRounds * multiprocessors)) {
+    return {};
+  }
+  const std::int64_t rows =
+      std::min<std::int64_t>(problem.queries() * plan.packed.heads, plan.tiles.rows);
+  const std::int64_t columns = std::int64_t{plan.parts} * plan.tiles.width;
+  const std::int64_t slot_bytes = rows * columns * std::int64_t{sizeof(float)};
+  const std::int64_t slots =
+      std::min({kMostSplitRounds * multiprocessors / plan.parts, kPartialBytes / slot_bytes,
+                tiles * most_splits(problem, plan)}) /
+      plan.schedule.blocks;
+  if (slots < 2) return {};
+  Partials partials{};
+  partials.slots = static_cast<i32>(slots);
+  partials.rows = static_cast<i32>(rows);
+  partials.columns = static_cast<i32>(columns);
+  return partials;
+}
+
+void lay_out_workspace(const Problem& problem, Plan& plan) {
+  std::size_t end = 0;
+  const auto take = [&](std::int64_t count, std::size_t bytes) {
+    const std::size_t at = end;
+    end += round_up(count * bytes, alignof(QueryTile));
+    return at;
+  };
+  const std::int64_t sections = plan.schedule.blocks;
+  const std::int64_t partial_rows = sections * plan.partials.slots * plan.partials.rows;
+  take(1, sizeof(u32));
+  plan.sections_at = take(sections, sizeof(Work::Section));
+  plan.tiles_at = take(sections * plan.capacity, sizeof(QueryTile));
+  plan.joins_at = take(sections * (plan.partials.slots / 2), sizeof(QueryTile));
+  plan.partial_sums_at = take(partial_rows * plan.partials.columns, sizeof(float));
+  plan.partial_softmax_at = take(partial_rows, sizeof(PartialSoftmax));
+  const std::int64_t run_bytes =
+      problem.ragged() ? 2 * (problem.batch.count + kExtraRuns) * std::int64_t{sizeof(i32)} : 0;
+  if (run_bytes <= kSharedRunBytes) {
+    plan.schedule.shared_bytes += static_cast<int>(run_bytes);
+  } else {
+    plan.runs_at = take(sections, run_bytes);
+  }
+  plan.workspace_bytes = end;
 }
 
 }  // namespace
@@ -92,7 +198,7 @@ Tiles plan_tiles(int head_dim, int value_dim) {
 }
 
 Tensor sliding_rows(const Tensor& tensor, int rows) {
-  const std::int64_t stride = tensor.shape[1] > 1 ? tensor.strides[1] : device::kPieceColumns;
+  const std::int64_t stride = tensor.shape[1] > 1 ? tensor.strides[1] : device::kPieceBytes;
   Tensor view = with_unit_axis(tensor, 2);
   view.shape[1] += 1;
   view.shape[2] = rows;
@@ -107,31 +213,41 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   if (problem.q.dtype == DType::kFloat32) {
     fail<Unsupported>(kOperation, "q is float32, expected bfloat16 or float16 on the GPU");
   }
+  if (problem.paged() && problem.pages() > mask::kLargest32) {
+    fail<Unsupported>(kOperation, "k has {} pages, expected at most {} on the GPU", problem.pages(),
+                      mask::kLargest32);
+  }
   Plan plan;
   const int value_dim = static_cast<int>(problem.value_dim());
   plan.tiles = plan_tiles(static_cast<int>(problem.head_dim()), value_dim);
-  plan.variant = variant_of(problem, plan.tiles);
+  plan.single = Packing::of(1, plan.tiles.rows);
+  plan.packed = plan_packing(problem, plan.tiles.rows);
+  plan.box_keys = plan_box_keys(problem, plan.tiles);
+  plan.variant = variant_of(problem, plan);
   plan.parts = ceil_div(value_dim, plan.tiles.width);
-  plan.heads = problem.blocks.head_stride != 0 ? 1 : static_cast<int>(problem.group_heads());
 
-  const std::int64_t query_tiles = problem.q.shape[0] * most_query_tiles(problem);
-  if (query_tiles > kMaxItems / plan.parts / problem.heads()) {
+  const std::int64_t streams = count_streams(problem);
+  const std::int64_t stream_tiles = most_stream_tiles(problem, plan);
+  if (stream_tiles > kMaxItems / plan.parts / streams) {
     fail<Unsupported>(kOperation,
-                      "q has {} tiles of {} queries and {} heads, expected at most {} tiles x "
-                      "heads on the GPU",
-                      query_tiles, kTileQueries, problem.heads(), kMaxItems / plan.parts);
+                      "q has {} tiles of {} rows for each of {} key heads in its batches, expected "
+                      "at most {} in all on the GPU",
+                      stream_tiles, plan.tiles.rows, streams, kMaxItems / plan.parts);
   }
-  const std::int64_t items = query_tiles * problem.heads() * plan.parts;
-  plan.attend = {.blocks = std::min<std::int64_t>(items, facts.multiprocessors),
+  const std::int64_t sections = count_sections(problem, plan, facts.multiprocessors);
+  plan.schedule = {sections, kScheduleSharedBytes};
+  plan.partials = plan_partials(problem, plan, streams * stream_tiles, facts.multiprocessors);
+  plan.capacity =
+      static_cast<int>(ceil_div(streams, sections) * stream_tiles + plan.partials.slots);
+  plan.attend = {.blocks = std::min<std::int64_t>(sections * plan.capacity * plan.parts,
+                                                  facts.multiprocessors),
                  .shared_bytes = plan.tiles.shared_bytes(),
                  .starts_early = true};
-  plan.schedule = {count_sections(problem, items, plan.attend.blocks), kScheduleSharedBytes};
-
-  const std::size_t listed = query_tiles * (problem.heads() / plan.heads);
-  const std::size_t runs = problem.ragged() ? problem.batch.count + kExtraRuns : 0;
-  plan.tiles_at = kWorkspaceAlignment;
-  plan.runs_at = plan.tiles_at + listed * sizeof(QueryTile);
-  plan.workspace_bytes = plan.runs_at + plan.schedule.blocks * 2 * runs * sizeof(i32);
+  if (plan.partials.slots != 0) {
+    plan.join = {.blocks = round_up(kJoinBlocksPerMultiprocessor * facts.multiprocessors, sections),
+                 .starts_early = true};
+  }
+  lay_out_workspace(problem, plan);
   return plan;
 }
 

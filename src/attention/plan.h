@@ -19,20 +19,36 @@ struct Variant {
   bool aligned_queries = true;
   bool aligned_keys = true;
   Scaling scaling = Scaling::kPositive;
+  /// As in KeyForm.
+  bool e4m3 = false;
+  bool rotated = false;
 
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
 
-/// Members that end in `_at` are workspace offsets. The counters come first.
+/// Members that end in `_at` are workspace offsets. The tickets come first.
 struct Plan {
   Variant variant;
   Tiles tiles{};
-  /// As in Work.
-  int heads = 1;
+  // As in the kernels' parameters.
+  Packing single{};
+  Packing packed{};
+  int box_keys = 0;
   int parts = 1;
+  int capacity = 0;
+  Partials partials{};  // without its addresses
+
   gpu::Grid schedule;
   gpu::Grid attend;
+  /// No blocks if the call splits nothing.
+  gpu::Grid join{0};
+
+  std::size_t sections_at = 0;
   std::size_t tiles_at = 0;
+  std::size_t joins_at = 0;
+  std::size_t partial_sums_at = 0;
+  std::size_t partial_softmax_at = 0;
+  /// 0 if the runs need no workspace.
   std::size_t runs_at = 0;
   std::size_t workspace_bytes = 0;
 };
@@ -48,9 +64,10 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 Tensor sliding_rows(const Tensor& tensor, int rows);
 
 /// Queues the kernel that lists the call's work in the workspace. Needs a DeviceScope.
-Work queue_schedule(const Problem& problem, const Plan& plan, const Context& context);
+ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context);
 
 const gpu::KernelSpec& schedule_kernel();
+const gpu::KernelSpec& join_kernel();
 
 /// Built once for each variant. `functions` is the text of `mask::cuda_source`, or empty.
 const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& functions = {});

@@ -13,20 +13,21 @@ namespace {
 
 gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& functions) {
   constexpr std::array kScalings{"kPositive", "kAnySign", "kSoftcap"};
-  const auto loader = [](bool aligned) { return aligned ? "TensorLoader" : "NarrowLoader"; };
+  const auto loader = [](bool aligned) { return aligned ? "TensorLoader" : "CopyLoader"; };
   const Tiles tiles = plan_tiles(variant.head_dim, variant.value_dim);
   const std::string block = fmt::format(
-      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}}}, attn::Scaling::{}, {}>",
+      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}}}, attn::Scaling::{}, {}, "
+      "attn::KeyForm{{{}, {}}}>",
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", tiles.depth, tiles.width,
       tiles.keys, tiles.query_stages, tiles.key_stages, tiles.value_stages,
       kScalings.at(static_cast<std::size_t>(variant.scaling)),
-      functions.empty() ? "attn::NoFunctions" : "mask::Generated");
+      functions.empty() ? "attn::NoFunctions" : "mask::Generated", variant.e4m3, variant.rotated);
   return {.name = "attention",
           .header = "attention/kernels/attend.cuh",
           .function = fmt::format("attn::attend<{}, attn::{}, attn::{}>", block,
                                   loader(variant.aligned_queries), loader(variant.aligned_keys)),
           .params = "attn::AttentionParams",
-          .threads = kAttentionThreads,
+          .threads = tiles.threads(),
           .source = functions};
 }
 
@@ -35,6 +36,13 @@ gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& fu
 const gpu::KernelSpec& schedule_kernel() {
   static const gpu::KernelSpec spec{"attention_schedule", "attention/kernels/schedule.cuh",
                                     "attn::schedule", "attn::ScheduleParams", kScheduleThreads};
+  return spec;
+}
+
+const gpu::KernelSpec& join_kernel() {
+  static const gpu::KernelSpec spec{"attention_join",    "attention/kernels/join.cuh",
+                                    "attn::join_splits", "attn::JoinParams",
+                                    kJoinThreads,        2};
   return spec;
 }
 
@@ -49,7 +57,7 @@ const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& 
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
-  std::vector<gpu::KernelSpec> specs{schedule_kernel()};
+  std::vector<gpu::KernelSpec> specs{schedule_kernel(), join_kernel()};
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const auto& [head_dim, value_dim] :
          {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
@@ -57,6 +65,7 @@ std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
     }
   }
   specs.push_back(attend_kernel({.head_dim = 128, .value_dim = 128, .scaling = Scaling::kSoftcap}));
+  specs.push_back(attend_kernel({.head_dim = 128, .value_dim = 128, .e4m3 = true}));
   return specs;
 }
 

@@ -119,8 +119,51 @@ TEST(AttentionPlan, RowsThatTheCopyEngineCannotAddressGoThroughRegisters) {
 
 TEST(AttentionPlan, ScratchFollowsTheQueriesAlone) {
   const std::size_t bytes = make_plan(dense_problem({}), kH100).workspace_bytes;
-  EXPECT_LT(bytes, 64U << 10);
+  EXPECT_LT(bytes, 512U << 10);
   EXPECT_LE(make_plan(dense_problem({.tokens = 81920}), kH100).workspace_bytes, 10 * bytes);
+}
+
+/// One new token for each of `batch` sequences.
+Problem decode_problem(std::int64_t batch, std::int64_t page_size, std::int64_t columns) {
+  Problem problem = dense_problem({.batch = batch, .tokens = 1});
+  problem.k = problem.v = pretend(DType::kBFloat16, {1000, page_size, 8, 128});
+  problem.block_table = pretend(DType::kInt32, {batch, columns});
+  problem.batch.kv_lengths = pretend(DType::kInt32, {batch});
+  problem.batch.keys = columns * page_size;
+  return problem;
+}
+
+TEST(AttentionPlan, NoBoxCrossesTheEndOfAPage) {
+  const auto box = [](std::int64_t page_size, std::int64_t columns) {
+    const Plan plan = make_plan(decode_problem(1, page_size, columns), kH100);
+    return plan.variant.aligned_keys ? plan.box_keys : 0;
+  };
+  EXPECT_EQ(box(16, 9), 16);
+  EXPECT_EQ(box(24, 9), 8);
+  EXPECT_EQ(box(512, 9), 128);
+  EXPECT_EQ(box(4, 9), 0);
+  EXPECT_EQ(box(1001, 9), 0);
+  EXPECT_EQ(box(1001, 1), 128);
+}
+
+TEST(AttentionPlan, PacksWholeRunsOfAGroupIntoTheRows) {
+  for (int group = 1; group <= 300; ++group) {
+    const Packing packed = make_plan(dense_problem({.group_heads = group}), kH100).packed;
+    ASSERT_TRUE(group % packed.heads == 0 && (group > 128 || packed.heads == group)) << group;
+    ASSERT_EQ(packed.queries, 128 / packed.heads);
+    for (int row = 0; row <= 128; ++row) ASSERT_EQ(packed.query(row), row / packed.heads);
+  }
+}
+
+TEST(AttentionPlan, ScratchForSplitsIsBoundedHoweverWideTheTable) {
+  Problem problem = decode_problem(256, 16, 4096);
+  const Plan plan = make_plan(problem, kH100);
+  EXPECT_GT(plan.join.blocks, 0);
+  EXPECT_LT(plan.workspace_bytes, 2U << 20);
+  EXPECT_EQ(make_plan(decode_problem(256, 16, 1 << 24), kH100).workspace_bytes,
+            plan.workspace_bytes);
+  problem.batch_invariant = true;
+  EXPECT_EQ(make_plan(problem, kH100).join.blocks, 0);
 }
 
 TEST(AttentionPlan, RefusesWhatTheGpuCannotRun) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -45,38 +46,56 @@ class AttentionSchedule : public test::BackendTest {
     return starts;
   }
 
-  static Plan plan_of(const Problem& problem) { return make_plan(problem, {90, 2, 232448}); }
+  static Plan plan_of(const Problem& problem, int multiprocessors = 2) {
+    return make_plan(problem, {90, multiprocessors, 232448});
+  }
 
-  static std::vector<QueryTile> list_of(const Problem& problem) {
-    const Plan plan = plan_of(problem);
+  static std::vector<QueryTile> list_of(const Problem& problem, int multiprocessors = 2) {
+    const Plan plan = plan_of(problem, multiprocessors);
     const gpu::Buffer workspace(0, plan.workspace_bytes);
     const gpu::DeviceScope scope(0);
-    const Work work = queue_schedule(problem, plan, {nullptr, workspace.data(), workspace.bytes()});
-    Work::Counters counters{};
-    gpu::copy_to_host(0, &counters, work.counters, sizeof counters);
-    EXPECT_EQ(counters.tickets, 0U);
-    std::vector<QueryTile> tiles(counters.items / kGroupHeads);
-    gpu::copy_to_host(0, tiles.data(), work.tiles, tiles.size() * sizeof(QueryTile));
+    const Work work =
+        queue_schedule(problem, plan, {nullptr, workspace.data(), workspace.bytes()}).work;
+    std::vector<Work::Section> sections(work.section_count);
+    gpu::copy_to_host(0, sections.data(), work.sections, std::span(sections).size_bytes());
+    std::vector<QueryTile> tiles;
+    for (std::int64_t i = 0; i < work.section_count; ++i) {
+      EXPECT_LE(sections[i].tiles, work.capacity);
+      tiles.resize(tiles.size() + sections[i].tiles);
+      const auto added = std::span(tiles).last(sections[i].tiles);
+      gpu::copy_to_host(0, added.data(), work.tiles + i * work.capacity, added.size_bytes());
+    }
+    std::vector<int> slots(std::ssize(sections) * plan.partials.slots);
+    for (const QueryTile& tile : tiles) {
+      if (tile.splits == 1) continue;
+      EXPECT_EQ(++slots.at(tile.slot + tile.split), 1);
+      EXPECT_LE(tile.rows(), plan.partials.rows);
+    }
     return tiles;
   }
 
   static void expect_each_row_once(const Problem& problem, const std::vector<QueryTile>& tiles) {
-    std::vector<int> counts(problem.q.shape[0] * problem.queries() * kKvHeads);
+    std::vector<double> shares(problem.q.shape[0] * problem.queries() * problem.heads());
     for (const QueryTile& tile : tiles) {
-      ASSERT_TRUE(tile.rows >= 1 && tile.rows <= kTileQueries && tile.row >= 0 &&
-                  tile.row + tile.rows <= problem.queries() && tile.head % kGroupHeads == 0);
+      const int heads = tile.packing.heads;
+      ASSERT_TRUE(tile.queries >= 1 && tile.rows() <= kMostTileRows && tile.row >= 0 &&
+                  tile.row + tile.queries <= problem.queries() && tile.head % heads == 0);
       ASSERT_TRUE(tile.key_row >= 0 && tile.key_row + tile.end_key <= problem.keys());
-      for (int row = tile.row; row < tile.row + tile.rows; ++row) {
-        ++counts.at((tile.batch * problem.queries() + row) * kKvHeads + tile.head / kGroupHeads);
+      for (int row = 0; row < tile.rows(); ++row) {
+        const std::int64_t query = tile.batch * problem.queries() + tile.row + row / heads;
+        shares.at(query * problem.heads() + tile.head + row % heads) += 1.0 / tile.splits;
       }
     }
-    EXPECT_EQ(std::ranges::count(counts, 1), std::ssize(counts));
+    EXPECT_TRUE(
+        std::ranges::all_of(shares, [](double share) { return std::abs(share - 1) < 1e-9; }));
+  }
+
+  static int steps_of(const QueryTile& tile) {
+    return ceil_div<int>(ceil_div(tile.end_key, 128) - tile.first_key / 128, tile.splits);
   }
 
   static bool longest_first(std::span<const QueryTile> tiles) {
-    return std::ranges::is_sorted(tiles, std::greater<>(), [](const QueryTile& tile) {
-      return ceil_div(tile.end_key, 128) - tile.first_key / 128;
-    });
+    return std::ranges::is_sorted(tiles, std::greater<>(), steps_of);
   }
 };
 
@@ -97,8 +116,8 @@ TEST_P(AttentionSchedule, ListsEachDenseRowOnceAndTheLongestFirst) {
 }
 
 TEST_P(AttentionSchedule, ListsEachRaggedRowOnceWhateverTheStartsHold) {
-  // The last count takes the block more than one round.
-  for (const std::int64_t sequences : {1, 7, 1500}) {
+  // The last count takes the block several rounds, and its runs do not fit shared memory.
+  for (const std::int64_t sequences : {1, 7, 4200}) {
     Random random(sequences);
     Problem problem = causal_problem(1, random.between(1000, 9000), 40000);
     Array q_starts = untrusted_starts(sequences, problem.queries(), random);
@@ -112,14 +131,32 @@ TEST_P(AttentionSchedule, ListsEachRaggedRowOnceWhateverTheStartsHold) {
 
 TEST_P(AttentionSchedule, KeepsKeysThatFillTheCacheTogether) {
   constexpr std::int64_t kTiles = 20;
-  const Problem problem = causal_problem(1, kTiles * kTileQueries, 65536);
+  const Problem problem = causal_problem(1, kTiles / kGroupHeads * kMostTileRows, 65536);
   const std::vector<QueryTile> tiles = list_of(problem);
   expect_each_row_once(problem, tiles);
   for (std::int64_t kv_head = 0; kv_head < kKvHeads; ++kv_head) {
     const auto section = std::span(tiles).subspan(kv_head * kTiles, kTiles);
-    EXPECT_EQ(std::ranges::count(section, kv_head * kGroupHeads, &QueryTile::head), kTiles);
+    for (const QueryTile& tile : section) EXPECT_EQ(tile.head / kGroupHeads, kv_head);
     EXPECT_TRUE(longest_first(section));
   }
+}
+
+TEST_P(AttentionSchedule, SplitsLongKeysOverAllBlocksAndLeavesShortOnesWhole) {
+  constexpr int kBlocks = 132;
+  Problem problem = causal_problem(3, 1, 1 << 20);
+  Array lengths(DType::kInt32, {3}, test::Layout::kContiguous);
+  for (const int b : {0, 2}) lengths.set_integer(b, 200);
+  lengths.set_integer(1, 65536);
+  problem.batch.kv_lengths = lengths.on(device());
+  const std::vector<QueryTile> tiles = list_of(problem, kBlocks);
+  expect_each_row_once(problem, tiles);
+  EXPECT_EQ(steps_of(tiles.front()), 12) << "3 heads x 512 steps over 132 blocks";
+  for (const QueryTile& tile : tiles) {
+    EXPECT_EQ(tile.rows(), kGroupHeads);
+    EXPECT_EQ(tile.splits > 1, tile.sequence == 1);
+  }
+  problem.batch_invariant = true;
+  EXPECT_EQ(std::ssize(list_of(problem, kBlocks)), 3 * kKvHeads);
 }
 
 SPARSETILE_TEST_ON(AttentionSchedule, test::Backend::kGpu);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Attention of 128 queries of one head at a time. block.cuh has the roles and the barrier protocol.
+// Attention of 128 rows at a time, on Hopper. block.cuh has the roles and the barrier protocol.
 // At step n, each consumer queues two products:
 //
 //   scores[64, keys] = q[64, D] * k(n)^T
@@ -8,12 +8,11 @@
 //
 // It then takes the softmax of step n while the second, and the other consumer's two, keep the
 // tensor cores busy. Where step n starts an item, the second product ends the item before it, so
-// nothing drains between items.
+// nothing drains between items. The second consumer sits out the items that have no row for it.
 
 #include "attention/kernels/epilogue.cuh"
-#include "attention/kernels/loaders.cuh"
 #include "attention/kernels/logits.cuh"
-#include "attention/kernels/planner.cuh"
+#include "attention/kernels/producer.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "mask/kernels/range.h"
 
@@ -25,18 +24,24 @@ class Consumer {
   ST_DEVICE Consumer(const AttentionParams& params, int index) : params_(params), index_(index) {}
 
   ST_DEVICE void run() {
-    u32 flags = Block::await_step(0);
-    if (flags & Step::kStop) return;
-    open(flags);
-    u32 step = 1;
-    flags = Block::await_step(step);
-    while (true) {
-      // Most steps have no flag, and their copy of the code has no branch to skip.
-      while (flags == 0) flags = advance(step++, 0);
-      if (flags & Step::kStop) break;
-      flags = advance(step++, flags);
+    const u32 leaves = index_ == 0 ? Step::kStop : Step::kStop | Step::kFew;
+    u32 step = 0;
+    u32 flags = Block::await_step(step);
+    while (!(flags & Step::kStop)) {
+      if (flags & leaves) {
+        flags = sit_out(step);
+        continue;
+      }
+      open(step, flags);
+      flags = Block::await_step(++step);
+      while (true) {
+        // Most steps have no flag, and their copy of the code has no branch to skip.
+        while (flags == 0) flags = advance(step++, 0);
+        if (flags & leaves) break;
+        flags = advance(step++, flags);
+      }
+      close(step - 1);
     }
-    close(step - 1);
   }
 
  private:
@@ -45,20 +50,36 @@ class Consumer {
   static constexpr Half kType = Block::kType;
   static constexpr int kDepthSteps = Block::kDepth / kStepDepth;
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
-  static constexpr int kQueryPitch = kTileQueries * kSlabRowBytes;
+  static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
 
-  /// The first step, which has no sum to queue.
-  ST_DEVICE void open(u32 flags) {
+  /// Passes an item's steps on, and gives the flags of the step after them.
+  ST_DEVICE u32 sit_out(u32& step) {
+    take_queries();
+    u32 flags = 0;
+    while (!(flags & (Step::kFirst | Step::kStop))) {
+      Block::keys().wait(step);
+      Block::keys().release(step);
+      Block::values().wait(step);
+      Block::values().release(step);
+      Block::queue().release(step);
+      flags = Block::await_step(++step);
+    }
+    return flags;
+  }
+
+  /// A step that has no sum to queue.
+  ST_DEVICE void open(u32 step, u32 flags) {
     Scores scores;
     take_queries();
-    const Slots visible = visible_in(0, flags);
-    Block::keys().wait(0);
-    start_scores(scores, 0);
+    const Slots visible = visible_in(step, flags);
+    Block::keys().wait(step);
+    start_scores(scores, step);
     ptx::wgmma_wait<0>();
-    to_logits(scores, 0, flags, visible);
-    weigh(scores);
+    to_logits(scores, step, flags, visible);
+    weigh(scores, scale_in(step));
     keep_weights();
+    has_sum_ = false;
   }
 
   /// Gives the next step's flags.
@@ -79,7 +100,7 @@ class Consumer {
     const u32 next_flags = Block::await_step(step + 1);
     ptx::wgmma_wait<1>();
     to_logits(scores, step, flags, visible);
-    weigh(scores);
+    weigh(scores, scale_in(step));
     end_sum(step - 1);
     if (flags & Step::kFirst) store(step - 1, normalisers);
     has_sum_ = !(flags & Step::kFirst);
@@ -101,8 +122,13 @@ class Consumer {
   }
 
   ST_DEVICE Slots visible_in(u32 step, u32 flags) const {
-    return flags & Step::kMasked ? visible_slots<Block>(params_, Block::entry(step), flags)
-                                 : Slots{};
+    return flags & Step::kMasked
+               ? visible_slots<Block>(params_, Block::entry(step), flags, consumer_warp())
+               : Slots{};
+  }
+
+  ST_DEVICE float scale_in(u32 step) const {
+    return late_scale<Block>(params_, Block::entry(step).item);
   }
 
   ST_DEVICE void start_scores(Scores& scores, u32 step) const {
@@ -138,43 +164,42 @@ class Consumer {
   ST_DEVICE void to_logits(Scores& scores, u32 step, u32 flags, const Slots& visible) {
     ptx::pin(scores);
     Block::keys().release(step);
-    transform_scores<Block>(scores, params_, Block::entry(step));
+    transform_scores<Block>(scores, params_, Block::entry(step), consumer_warp());
     if (flags & Step::kMasked) hide(scores, visible);
     float unused[2];
-    if (flags & Step::kFirst) rebase(scores, unused);
+    if (flags & Step::kFirst) rebase(scores, scale_in(step), unused);
   }
 
   /// Raises the references that the logits have outgrown, and gives the factors for earlier sums.
-  ST_DEVICE void rebase(const Scores& logits, float (&factors)[2]) {
+  ST_DEVICE void rebase(const Scores& logits, float scale, float (&factors)[2]) {
     float peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
     ST_UNROLL
     for (int i = 4; i < Block::kKeys / 2; ++i) peaks[i % 4] = ptx::max(peaks[i % 4], logits[i]);
     ST_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float peak = max_over_lanes<1, 4>(ptx::max(peaks[2 * half], peaks[2 * half + 1]));
-      factors[half] = softmax_[half].rebase(peak * late_scale<Block>(params_));
+      factors[half] = softmax_[half].rebase(peak * scale);
     }
   }
 
   /// Seeks no maximum unless it must: a logit that outgrew its reference shows in the sum.
-  ST_DEVICE void weigh(const Scores& logits) {
+  ST_DEVICE void weigh(const Scores& logits, float scale) {
     constexpr float kSafeSum = (1 << static_cast<int>(SoftmaxRow::kSlack)) - 1;
     float sums[2];
-    exponentiate(logits, sums);
+    exponentiate(logits, scale, sums);
     if (ptx::ballot(ptx::max(sums[0], sums[1]) > kSafeSum) != 0) {
       float factors[2];
-      rebase(logits, factors);
+      rebase(logits, scale, factors);
       ptx::wgmma_wait<0>();
       ptx::pin(out_);
       scale_rows(out_, factors);
-      exponentiate(logits, sums);
+      exponentiate(logits, scale, sums);
     }
     softmax_[0].sum += sums[0];
     softmax_[1].sum += sums[1];
   }
 
-  ST_DEVICE void exponentiate(const Scores& logits, float (&sums)[2]) {
-    const float scale = late_scale<Block>(params_);
+  ST_DEVICE void exponentiate(const Scores& logits, float scale, float (&sums)[2]) {
     Scores weights;
     ST_UNROLL
     for (int i = 0; i < Block::kKeys / 2; ++i) {
@@ -197,13 +222,13 @@ class Consumer {
   }
 
   ST_DEVICE void finish(u32 last, float (&normalisers)[2]) {
-    finish_rows(params_, Block::entry(last).item, softmax_, normalisers);
+    finish_rows<Block>(params_, Block::entry(last).item, softmax_, normalisers, consumer_warp());
     softmax_[0] = softmax_[1] = {};
   }
 
   ST_DEVICE void store(u32 last, const float (&normalisers)[2]) {
     scale_rows(out_, normalisers);
-    store_results<Block>(params_, Block::entry(last).item, out_);
+    store_results<Block>(params_, Block::entry(last).item, out_, consumer_warp());
     Block::queue().release(last);
   }
 
@@ -220,21 +245,20 @@ class Consumer {
 
 template <class Block, class QueryLoader, class KeyLoader>
 ST_DEVICE void attend(const AttentionParams& params) {
+  static_assert(Block::kRows == 2 * kSlabRows);
   // The three warpgroups start with 168 registers a thread.
-  constexpr int kLoaderRegisters = mask::most(QueryLoader::kRegisters, KeyLoader::kRegisters);
-  constexpr int kConsumerRegisters = (3 * 168 - kLoaderRegisters) / kConsumers;
-  Block::init(QueryLoader::kArrivals, KeyLoader::kArrivals);
+  constexpr int kProducerRegisters =
+      Block::kRotates ? 56 : mask::most(QueryLoader::kRegisters, KeyLoader::kRegisters);
+  constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
+  init_block<Block, QueryLoader, KeyLoader>();
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
     ptx::grow_registers<kConsumerRegisters>();
     Consumer<Block>(params, warp / kGroupWarps - 1).run();
     return;
   }
-  ptx::shrink_registers<kLoaderRegisters>();
-  if (warp == 0) Planner<Block>(params).run();
-  if (warp == 1) load_queries<Block, QueryLoader>(params);
-  if (warp == 2) load_keys<Block, KeyLoader>(params);
-  if (warp == 3) load_values<Block, KeyLoader>(params);
+  ptx::shrink_registers<kProducerRegisters>();
+  produce<Block, QueryLoader, KeyLoader>(params);
 }
 
 }  // namespace sparsetile::attn

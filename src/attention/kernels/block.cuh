@@ -4,7 +4,7 @@
 //
 //   warp 0       planner    draws items and turns their rows of the mask into steps
 //   warps 1-3    loaders    one each for queries, keys and values
-//   warps 4-11   consumers  two warpgroups of 64 queries: scores, softmax, sums, results
+//   warps 4-11   consumers  strips of 16 rows: scores, softmax, sums, results
 //
 // All roles walk the same sequence of steps, which runs on from one item to the next:
 //
@@ -12,11 +12,15 @@
 //   queries   loader   -> consumers    once an item
 //   keys      loader   -> consumers    once a step
 //   values    loader   -> consumers    once a step
+//
+// Where keys are e4m3 or must be rotated, warp 1 is the only loader, and warps 2 and 3 are
+// converters. They wait for a tile to land, change it in place, and publish it to the consumers.
 
 #include "attention/kernels/tiles.h"
 #include "device/pipeline.cuh"
 #include "device/slab.cuh"
 #include "device/view.cuh"
+#include "mask/kernels/range.h"
 
 namespace sparsetile::attn {
 
@@ -31,12 +35,19 @@ struct NoFunctions {
 ST_DEVICE int consumer_warp() { return ptx::thread_index() / kWarpThreads - kGroupWarps; }
 
 /// One variant with its shared memory. It has no state, so it costs no registers.
-template <Half kTypeArg, Tiles kTilesArg, Scaling kScalingArg, class FunctionsArg>
+template <Half kTypeArg, Tiles kTilesArg, Scaling kScalingArg, class FunctionsArg,
+          KeyForm kForm = KeyForm{}>
 struct Block {
   static constexpr Half kType = kTypeArg;
   static constexpr Scaling kScaling = kScalingArg;
   using Functions = FunctionsArg;
 
+  static constexpr bool kWidens = kForm.e4m3;
+  static constexpr bool kRotates = kForm.rotated;
+  static constexpr bool kConverts = kWidens || kRotates;
+
+  static constexpr int kRows = kTilesArg.rows;
+  static constexpr int kConsumerWarps = kTilesArg.warps;
   static constexpr int kDepth = kTilesArg.depth;
   static constexpr int kWidth = kTilesArg.width;
   static constexpr int kKeys = kTilesArg.keys;
@@ -81,6 +92,18 @@ struct Block {
   ST_DEVICE static auto keys() { return Pipeline<kTilesArg.key_stages>(control().keys); }
   ST_DEVICE static auto values() { return Pipeline<kTilesArg.value_stages>(control().values); }
 
+  // The rings as a loader sees them.
+
+  ST_DEVICE static auto landing_keys() {
+    return Pipeline<kTilesArg.key_stages>(kConverts ? control().landed_keys : control().keys.full,
+                                          control().keys.empty);
+  }
+
+  ST_DEVICE static auto landing_values() {
+    return Pipeline<kTilesArg.value_stages>(
+        kWidens ? control().landed_values : control().values.full, control().values.empty);
+  }
+
   ST_DEVICE static Step& entry(u32 step) { return control().steps[queue().stage(step)]; }
 
   /// Waits for a step, and gives its flags.
@@ -88,23 +111,26 @@ struct Block {
     queue().wait(step);
     return uniform(entry(step).flags);
   }
+};
 
-  ST_DEVICE static void init(int query_arrivals, int key_arrivals) {
-    constexpr int kLoaders = 3;
-    if (ptx::thread_index() == 0) {
-      queue().init(1, kLoaders + kConsumerWarps);
-      queries().init(query_arrivals, kConsumerWarps);
-      keys().init(key_arrivals, kConsumerWarps);
-      values().init(key_arrivals, kConsumerWarps);
-      ptx::fence_async_proxy();
-    }
-    ptx::sync_block();
+/// Where a tile of `kSlabsArg` slabs lands. A slab of e4m3 numbers has the columns of two, and
+/// lands in the second of them.
+template <int kRowsArg, int kSlabsArg, bool kE4M3 = false>
+struct Landing {
+  static constexpr int kRows = kRowsArg;
+  static constexpr int kPitch = kRows * kSlabRowBytes;
+  static constexpr int kElementBytes = kE4M3 ? 1 : 2;
+  static constexpr int kColumns = kSlabRowBytes / kElementBytes;
+  static constexpr int kSlabs = kE4M3 ? ceil_div(kSlabsArg, 2) : kSlabsArg;
+
+  static constexpr int offset(int slab) {
+    return (kE4M3 ? mask::least(2 * slab + 1, kSlabsArg - 1) : slab) * kPitch;
   }
 };
 
-/// The row of the tile that a consumer's thread holds in one half of its fragments.
-ST_DEVICE int tile_row(int half) {
-  return consumer_warp() * kWarpRows + half * 8 + lane_index() / 4;
+/// The row of the tile that a consumer's thread holds in one half of a strip's fragments.
+ST_DEVICE int tile_row(int half, int strip) {
+  return strip * kWarpRows + half * 8 + lane_index() / 4;
 }
 
 }  // namespace sparsetile::attn

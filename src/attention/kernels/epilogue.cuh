@@ -1,46 +1,61 @@
 #pragma once
 
 // How an item's results leave the block. Each warp turns its own 16 rows through shared memory into
-// 16-byte stores, so no warp waits for another, and a tile may end at any row.
+// 16-byte stores, so no warp waits for another, and a tile may end at any row. A split item leaves
+// its sums as they are, in float32, for join.cuh.
 
 #include "attention/kernels/block.cuh"
+#include "attention/kernels/results.cuh"
 #include "device/softmax.cuh"
 
 namespace sparsetile::attn {
 
 /// Takes a thread's share of its two rows, stores their lse, and gives the factors that normalise
 /// them.
+template <class Block>
 ST_DEVICE void finish_rows(const AttentionParams& params, const Item& item, SoftmaxRow (&rows)[2],
-                           float (&normalisers)[2]) {
-  const float sink = item.sink;
+                           float (&normalisers)[2], int strip) {
+  const Results& results = params.results;
   ST_UNROLL
   for (int half = 0; half < 2; ++half) rows[half].sum = sum_over_lanes<1, 4>(rows[half].sum);
-  // The four lanes that share the rows take one each.
+  // Of the four lanes that share the rows, two take each.
   const int half = lane_index() % 2;
-  const float lse = (half == 0 ? SoftmaxRow{rows[0]} : SoftmaxRow{rows[1]}).lse(sink);
-  const int row = tile_row(half);
-  const i64 offset = item.lse + row * params.lse.strides[1];
-  const int rows_stored = item.column == 0 && lane_index() % 4 < 2 ? item.rows : 0;
-  if (row < rows_stored) static_cast<float*>(params.lse.data)[offset] = lse;
-  normalisers[0] = rows[0].normaliser(sink);
-  normalisers[1] = rows[1].normaliser(sink);
+  const SoftmaxRow own = half == 0 ? SoftmaxRow{rows[0]} : SoftmaxRow{rows[1]};
+  const int row = tile_row(half, strip);
+  const bool stores = row < (item.column == 0 && lane_index() % 4 < 2 ? item.rows : 0);
+  float normaliser = 1;
+  if (item.split) {
+    if (stores) params.partials.softmax[item.lse + row] = {own.reference, own.sum};
+  } else {
+    const float sink = sink_of(results, item.head + item.packing.head(row));
+    const float lse = own.lse(sink);
+    const i64 offset = item.lse + row_offset(results.lse, item.packing, row);
+    if (stores) static_cast<float*>(results.lse.data)[offset] = lse;
+    normaliser = own.normaliser(sink);
+  }
+  if constexpr (Block::kWidens) normaliser *= item.v_scale;
+  const float other = ptx::shuffle_xor(normaliser, 1);
+  normalisers[0] = half == 0 ? normaliser : other;
+  normalisers[1] = half == 0 ? other : normaliser;
 }
 
 /// A lane's share of its warp's rows in each slab of out: the same piece of every fourth row.
 class ResultWriter {
  public:
-  ST_DEVICE ResultWriter(const AttentionParams& params, const Item& item, const u8* staging)
-      : params_(params), staging_(staging) {
-    const int row = consumer_warp() * kWarpRows + lane_index() / kPieces;
+  ST_DEVICE ResultWriter(const Results& results, const Item& item, const u8* staging, int strip)
+      : results_(results),
+        staging_(staging),
+        packing_(item.packing),
+        first_row_(strip * kWarpRows + lane_index() / kPieces),
+        rows_(item.rows - first_row_) {
     const int column = lane_index() % kPieces * kPieceColumns;
-    rows_ = item.rows - row;
-    columns_ = params.v.columns - item.column - column;
-    out_ = address_of<u16>(params.out, 0, row, 0, column) + item.out;
+    columns_ = results.columns - item.column - column;
+    out_ = address_of<u16>(results.out, 0, 0, 0, column) + item.out;
   }
 
   /// `column` is the staged slab's first, within the item.
   ST_DEVICE void write(int column) const {
-    const bool whole_pieces = params_.aligned_out && column + kPieceColumns <= columns_;
+    const bool whole_pieces = results_.aligned && column + kPieceColumns <= columns_;
     if (whole_pieces && rows_ > kWarpRows - kRowsAtOnce) {
       ST_UNROLL
       for (int row = 0; row < kWarpRows; row += kRowsAtOnce) write_piece(row, column);
@@ -54,7 +69,7 @@ class ResultWriter {
       }
       ST_NO_UNROLL
       for (int i = 0; i < kPieceColumns && column + i < columns_; ++i) {
-        row_at(row)[(column + i) * params_.out.strides[3]] = staged(row)[i];
+        row_at(row)[(column + i) * results_.out.strides[3]] = staged(row)[i];
       }
     }
   }
@@ -68,7 +83,9 @@ class ResultWriter {
         *reinterpret_cast<const Words4*>(staged(row));
   }
 
-  ST_DEVICE u16* row_at(int row) const { return out_ + row * params_.out.strides[1]; }
+  ST_DEVICE u16* row_at(int row) const {
+    return out_ + row_offset(results_.out, packing_, first_row_ + row);
+  }
 
   ST_DEVICE const u16* staged(int row) const {
     const int first = warp_in_group() * kWarpRows + lane_index() / kPieces;
@@ -76,18 +93,39 @@ class ResultWriter {
                                         piece_offset(first + row, lane_index() % kPieces));
   }
 
-  const AttentionParams& params_;
+  const Results& results_;
   const u8* staging_;
-  u16* out_;
+  Packing packing_;
+  int first_row_;
   int rows_;
+  u16* out_;
   int columns_;
 };
 
+template <int kCount>
+ST_DEVICE void store_partial_sums(const Partials& partials, const Item& item,
+                                  const float (&out)[kCount], int strip) {
+  struct alignas(8) Pair {
+    float value[2];
+  };
+  ST_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (tile_row(half, strip) >= item.rows) continue;
+    float* row =
+        partials.sums + item.out + (tile_row(half, strip) * partials.columns + fragment_column());
+    ST_UNROLL
+    for (int i = 2 * half; i < kCount; i += 4) {
+      *reinterpret_cast<Pair*>(row + i / 4 * 8) = {{out[i], out[i + 1]}};
+    }
+  }
+}
+
 template <class Block>
 ST_DEVICE void store_results(const AttentionParams& params, const Item& item,
-                             const float (&out)[Block::kWidth / 2]) {
+                             const float (&out)[Block::kWidth / 2], int strip) {
+  if (item.split) return store_partial_sums(params.partials, item, out, strip);
   const u32 staging = Block::staging();
-  const ResultWriter writer(params, item, Block::at(staging));
+  const ResultWriter writer(params.results, item, Block::at(staging), strip);
   ST_UNROLL
   for (int slab = 0; slab < Block::kWidthSlabs; ++slab) {
     ST_UNROLL

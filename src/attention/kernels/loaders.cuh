@@ -1,165 +1,230 @@
 #pragma once
 
-// The loader warps. A loader type has one function, which a whole warp calls:
+// The ways of filling a tile. A loader type has two functions, which a whole warp calls:
 //
-//   load<kRows, kSlabs>(source, rows, buffer, barrier)
+//   load_queries<Landing>(params, item, buffer, ring, number)
+//   load_keys<Landing>(params, source, step, column, buffer, ring, number)
 //
-// It fills kSlabs slabs of kRows rows, with zeros past `rows.count` and past the last column, and
-// makes kArrivals arrivals on the barrier. Rows past the count are never read, since 0 x NaN is
-// NaN.
+// Each acquires stage `number` of the ring, fills it, and makes kArrivals arrivals on its barrier.
+// Columns past the last and keys that do not exist become zeros. Such keys are never read, since
+// 0 x NaN is NaN.
 
 #include "attention/kernels/block.cuh"
+#include "attention/kernels/pages.cuh"
+#include "attention/kernels/results.cuh"
 #include "device/ptx/copy.cuh"
 #include "device/ptx/copy_word.cuh"
 
 namespace sparsetile::attn {
 
-struct Rows {
-  int batch;
-  int first;
-  int count;
-  int head;
-  int column;
-  bool read_once;
-};
+/// Where one of a step's keys lies, in any form of the call.
+ST_DEVICE KeyPlace find_key(const PageTable& pages, const Step& step, int key) {
+  if (key >= step.count) return {};
+  if (is_paged(pages)) return find_in_pages(pages, step.item.sequence, step.key + key);
+  return {step.item.batch, step.item.key_row + step.key + key};
+}
 
-/// Loads by the copy engine. Its map is [B, L + 1, kRows, H, columns], where index (end, i) names
-/// row end - kRows + i. A box that starts at i = kRows - count thus leaves the map after `count`
-/// rows, and the engine writes the zeros, wherever in the tensor a sequence ends.
+/// Loads by the copy engine. For boxes of R rows its map is [B, L + 1, R, H, columns], where index
+/// (end, i) names row end - R + i. A box that starts at i = R - count thus leaves the map after
+/// `count` rows, and the engine writes the zeros, wherever in a tensor or a page a sequence ends.
 struct TensorLoader {
   static constexpr int kArrivals = 1;
   static constexpr int kRegisters = 40;
 
-  template <int kRows, int kSlabs>
-  ST_DEVICE static void load(const Source& source, const Rows& rows, u8* buffer, u32 barrier) {
-    constexpr int kPitch = kRows * kSlabRowBytes;
-    // A lane still waiting for the buffer would miss its phase once the copy had been consumed.
-    ptx::sync_warp();
-    if (lane_index() != 0) return;
-    ptx::mbarrier_expect_bytes(barrier, kSlabs * kPitch);
-    ST_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::tensor_load(ptx::shared_address(buffer) + slab * kPitch, source.map,
-                       {rows.batch, rows.first + rows.count, kRows - rows.count, rows.head,
-                        rows.column + slab * kSlabColumns},
-                       barrier, rows.read_once ? ptx::kEvictFirst : ptx::kEvictNormal);
+  template <class Landing, class Ring>
+  ST_DEVICE static void load_queries(const AttentionParams& params, const Item& item, u8* buffer,
+                                     const Ring& ring, u32 number) {
+    const Packing packing = item.packing;
+    const int queries = packing.query(item.rows);
+    const u32 barrier = open(ring, number, Landing::kSlabs * packing.queries * packing.heads);
+    if (lane_index() < Landing::kSlabs) {
+      ptx::tensor_load(ptx::shared_address(buffer) + Landing::offset(lane_index()),
+                       packing.heads == 1 ? params.q.map : params.packed_q,
+                       {item.batch, item.row + queries, packing.queries - queries, item.head,
+                        lane_index() * kSlabColumns},
+                       barrier, ptx::kEvictFirst);
     }
-    ptx::mbarrier_arrive(barrier);
+    ring.publish(number);
+  }
+
+  /// Two lanes share each box of rows, so that a row's first slabs are asked for together.
+  template <class Landing, class Ring>
+  ST_DEVICE static void load_keys(const AttentionParams& params, const Source& source,
+                                  const Step& step, int column, u8* buffer, const Ring& ring,
+                                  u32 number) {
+    const int first = lane_index() / 2 * params.box_keys;
+    const int count = clamp(step.count - first, 0, params.box_keys);
+    const KeyPlace place = find_key(params.pages, step, first);
+    const int head = step.item.kv_head;
+    const u64 policy = step.item.reads_once ? ptx::kEvictFirst : ptx::kEvictNormal;
+    const u32 target = ptx::shared_address(buffer) + first * kSlabRowBytes;
+    const u32 barrier = open(ring, number, Landing::kSlabs * Landing::kRows);
+    ST_NO_UNROLL
+    for (int slab = lane_index() % 2; slab < Landing::kSlabs && first < Landing::kRows; slab += 2) {
+      ptx::tensor_load(target + Landing::offset(slab), source.map,
+                       {place.page, place.row + count, params.box_keys - count, head,
+                        column + slab * Landing::kColumns},
+                       barrier, policy);
+    }
+    ring.publish(number);
+  }
+
+  ST_DEVICE static void finish() {}
+
+ private:
+  template <class Ring>
+  ST_DEVICE static u32 open(const Ring& ring, u32 number, int slab_rows) {
+    ring.acquire(number);
+    if (lane_index() == 0) {
+      ptx::mbarrier_expect_bytes(ring.full_barrier(number), slab_rows * kSlabRowBytes);
+    }
+    ptx::sync_warp();
+    return ring.full_barrier(number);
   }
 };
 
-/// Loads from any address and with any strides. A lane moves two columns of each row: by cp.async
-/// where they make an aligned word, and else, much more slowly, through registers.
-struct NarrowLoader {
+/// Loads from any address, with any strides and from pages of any size: by cp.async in the source's
+/// units, or without units, much more slowly, through registers. Each lane finds one of 32 rows.
+struct CopyLoader {
   static constexpr int kArrivals = kWarpThreads;
   static constexpr int kRegisters = 56;
 
-  template <int kRows, int kSlabs>
-  ST_DEVICE static void load(const Source& source, const Rows& rows, u8* buffer, u32 barrier) {
-    ST_NO_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int column = rows.column + slab * kSlabColumns + 2 * lane_index();
-      const int columns = source.columns - column;
-      i64 offset = offset_of(source.view, rows.batch, rows.first, rows.head, column);
-      ST_NO_UNROLL
-      for (int row = 0; row < kRows; row += kRowsAtOnce) {
-        u8* target = buffer + (slab * kRows + row) * kSlabRowBytes;
-        if (source.aligned_words) {
-          copy_words(source.view, offset, columns > 0 ? rows.count - row : 0, target);
-        } else {
-          copy_halves(source.view, offset, rows.count - row, columns, target);
-        }
-        offset += kRowsAtOnce * source.view.strides[1];
-      }
-    }
-    if (source.aligned_words) {
-      ptx::arrive_after_copies(barrier);
-    } else {
-      ptx::fence_async_proxy();
-      ptx::mbarrier_arrive(barrier);
-    }
+  template <class Landing, class Ring>
+  ST_DEVICE static void load_queries(const AttentionParams& params, const Item& item, u8* buffer,
+                                     const Ring& ring, u32 number) {
+    const View<4>& view = params.q.view;
+    const i64 first = offset_of(view, item.batch, item.row, item.head);
+    load<Landing>(params.q, 0, buffer, ring, number, [&](int row) {
+      return row < item.rows ? first + row_offset(view, item.packing, row) : kAbsent;
+    });
   }
 
+  template <class Landing, class Ring>
+  ST_DEVICE static void load_keys(const AttentionParams& params, const Source& source,
+                                  const Step& step, int column, u8* buffer, const Ring& ring,
+                                  u32 number) {
+    load<Landing>(source, column, buffer, ring, number, [&](int key) {
+      const KeyPlace place = find_key(params.pages, step, key);
+      return place.page < 0 ? kAbsent
+                            : offset_of(source.view, place.page, place.row, step.item.kv_head);
+    });
+  }
+
+  /// The arrivals of a thread's copies must not outlive it.
+  ST_DEVICE static void finish() { ptx::wait_for_copies(); }
+
  private:
+  /// In place of a row's offset.
+  static constexpr i64 kAbsent = i64{1} << 60;
   /// The swizzle's period.
   static constexpr int kRowsAtOnce = 8;
 
-  ST_DEVICE static u32 word_offset(int row) {
-    return piece_offset(row, lane_index() / 4) + lane_index() % 4 * sizeof(u32);
-  }
+  /// Some rows of a tile, each known to one lane.
+  struct Rows {
+    i64 own;     // the offset of this lane's row, in elements
+    int column;  // the tile's first
+    u8* target;
 
-  ST_DEVICE static void copy_words(const View<4>& view, i64 offset, int rows, u8* target) {
-    const u16* source = static_cast<const u16*>(view.data) + offset;
-    ST_UNROLL
-    for (int row = 0; row < kRowsAtOnce; ++row, source += view.strides[1]) {
-      ptx::copy_word_async(ptx::shared_address(target) + word_offset(row), source, row < rows);
+    ST_DEVICE i64 offset(int row) const {
+      const u64 high = ptx::shuffle(static_cast<u32>(own >> 32), row);
+      return static_cast<i64>(high << 32 | ptx::shuffle(static_cast<u32>(own), row));
+    }
+  };
+
+  template <class Landing>
+  static constexpr int kRun = mask::least(Landing::kRows, kWarpThreads);
+
+  template <class Landing, class Ring, class Find>
+  ST_DEVICE static void load(const Source& source, int column, u8* buffer, const Ring& ring,
+                             u32 number, Find find) {
+    i64 next = find(lane_index());
+    ring.acquire(number);
+    ST_NO_UNROLL
+    for (int first = 0; first < Landing::kRows; first += kWarpThreads) {
+      const Rows rows{next, column, buffer + first * kSlabRowBytes};
+      next = find(first + kWarpThreads + lane_index());
+      if (source.unit == kPieceBytes) {
+        copy_units<Landing, kPieceBytes>(source, rows);
+      } else if (source.unit == sizeof(u32)) {
+        copy_units<Landing, sizeof(u32)>(source, rows);
+      } else {
+        copy_elements<Landing>(source, rows);
+      }
+    }
+    if (source.unit != 0) {
+      ptx::arrive_after_copies(ring.full_barrier(number));
+    } else {
+      ptx::fence_async_proxy();
+      ptx::mbarrier_arrive(ring.full_barrier(number));
     }
   }
 
-  ST_DEVICE static void copy_halves(const View<4>& view, i64 offset, int rows, int columns,
-                                    u8* target) {
-    const auto* data = static_cast<const u16*>(view.data);
-    u32 pairs[kRowsAtOnce];
-    ST_UNROLL
-    for (int row = 0; row < kRowsAtOnce; ++row, offset += view.strides[1]) {
-      const u32 low = row < rows && columns > 0 ? data[offset] : 0;
-      const u32 high = row < rows && columns > 1 ? data[offset + view.strides[3]] : 0;
-      pairs[row] = low | high << 16;
+  /// Neighbouring lanes copy a slab's 128 bytes of one row.
+  template <class Landing, int kUnit>
+  ST_DEVICE static void copy_units(const Source& source, const Rows& rows) {
+    constexpr int kRowLanes = kSlabRowBytes / kUnit;
+    constexpr int kWarpCopies = kWarpThreads / kRowLanes;  // rows at a time
+    const int byte = lane_index() % kRowLanes * kUnit;
+    const int first_byte = rows.column * Landing::kElementBytes + byte;
+    const int bytes_left = source.columns * Landing::kElementBytes - first_byte;
+    const u8* data = static_cast<const u8*>(source.view.data) + first_byte;
+    const u32 target = ptx::shared_address(rows.target) + byte % kPieceBytes;
+    ST_NO_UNROLL
+    for (int first = 0; first < kRun<Landing>; first += kRowsAtOnce * kWarpCopies) {
+      constexpr int kRounds = mask::least(kRowsAtOnce, kRun<Landing> / kWarpCopies);
+      ST_UNROLL
+      for (int i = 0; i < kRounds; ++i) {
+        const int row = i * kWarpCopies + lane_index() / kRowLanes;
+        const i64 offset = rows.offset(first + row);
+        const bool exists = offset >> 32 != kAbsent >> 32;
+        const u8* from = data + offset * Landing::kElementBytes;
+        const u32 to = target + first * kSlabRowBytes + piece_offset(row, byte / kPieceBytes);
+        ST_UNROLL
+        for (int slab = 0; slab < Landing::kSlabs; ++slab) {
+          const bool present = exists && slab * kSlabRowBytes < bytes_left;
+          if constexpr (kUnit == kPieceBytes) {
+            ptx::copy_async(to + Landing::offset(slab), from + slab * kSlabRowBytes, present);
+          } else {
+            ptx::copy_word_async(to + Landing::offset(slab), from + slab * kSlabRowBytes, present);
+          }
+        }
+      }
     }
-    ST_UNROLL
-    for (int row = 0; row < kRowsAtOnce; ++row) {
-      *reinterpret_cast<u32*>(target + word_offset(row)) = pairs[row];
+  }
+
+  /// A lane makes one word of each row.
+  template <class Landing>
+  ST_DEVICE static void copy_elements(const Source& source, const Rows& rows) {
+    constexpr int kWordColumns = sizeof(u32) / Landing::kElementBytes;
+    constexpr int kRows = 16 / kWordColumns;  // whose loads are in flight together
+    const i64 stride = source.view.strides[3];
+    const auto element = [&](i64 offset) -> u32 {
+      if constexpr (kWordColumns == 2) return static_cast<const u16*>(source.view.data)[offset];
+      return static_cast<const u8*>(source.view.data)[offset];
+    };
+    ST_NO_UNROLL
+    for (int run = 0; run < Landing::kSlabs * kRun<Landing>; run += kRows) {
+      const int slab = run / kRun<Landing>;
+      const int first = run % kRun<Landing>;
+      const int column = rows.column + slab * Landing::kColumns + lane_index() * kWordColumns;
+      u32 words[kRows] = {};
+      ST_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const i64 offset = rows.offset(first + row);
+        ST_UNROLL
+        for (int i = 0; i < kWordColumns; ++i) {
+          const bool present = offset != kAbsent && column + i < source.columns;
+          words[row] |= (present ? element(offset + (column + i) * stride) : 0)
+                        << (i * 8 * Landing::kElementBytes);
+        }
+      }
+      u8* target = rows.target + Landing::offset(slab) + lane_index() % 4 * sizeof(u32);
+      ST_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        *reinterpret_cast<u32*>(target + piece_offset(first + row, lane_index() / 4)) = words[row];
+      }
     }
   }
 };
-
-template <class Block, class Loader>
-ST_DEVICE void load_queries(const AttentionParams& params) {
-  u32 item = 0;
-  for (u32 step = 0;; ++step) {
-    const u32 flags = Block::await_step(step);
-    if (flags & Step::kStop) return;
-    const Item& queries = Block::entry(step).item;
-    const Rows rows{queries.batch, queries.row, queries.rows, queries.head, 0, true};
-    Block::queue().release(step);
-    if (!(flags & Step::kFirst)) continue;
-    Block::queries().acquire(item);
-    Loader::template load<kTileQueries, Block::kDepthSlabs>(
-        params.q, rows, Block::at(Block::query_buffer(item)), Block::queries().full_barrier(item));
-    ++item;
-  }
-}
-
-/// Calls `load(step, rows)` with the keys of each step, and the first column of its values.
-template <class Block, class Load>
-ST_DEVICE void for_each_key_tile(Load load) {
-  for (u32 step = 0; !(Block::await_step(step) & Step::kStop); ++step) {
-    const Step& entry = Block::entry(step);
-    const Rows rows{entry.item.batch,  entry.item.key_row + entry.key,
-                    entry.count,       entry.item.kv_head,
-                    entry.item.column, false};
-    Block::queue().release(step);
-    load(step, rows);
-  }
-}
-
-template <class Block, class Loader>
-ST_DEVICE void load_keys(const AttentionParams& params) {
-  for_each_key_tile<Block>([&](u32 step, Rows rows) {
-    rows.column = 0;
-    Block::keys().acquire(step);
-    Loader::template load<Block::kKeys, Block::kDepthSlabs>(
-        params.k, rows, Block::at(Block::key_buffer(step)), Block::keys().full_barrier(step));
-  });
-}
-
-template <class Block, class Loader>
-ST_DEVICE void load_values(const AttentionParams& params) {
-  for_each_key_tile<Block>([&](u32 step, const Rows& rows) {
-    Block::values().acquire(step);
-    Loader::template load<Block::kKeys, Block::kWidthSlabs>(
-        params.v, rows, Block::at(Block::value_buffer(step)), Block::values().full_barrier(step));
-  });
-}
 
 }  // namespace sparsetile::attn

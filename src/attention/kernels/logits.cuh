@@ -20,9 +20,9 @@ ST_DEVICE u32 slots_before(int column) {
   return first_slots(past / 8 * 2 + clamp(past % 8, 0, 2));
 }
 
-/// The slots under this warp's byte of Step::visited or Step::full.
-ST_DEVICE u32 slots_of_blocks(const u64& warps, int column_shift) {
-  const u32 blocks = reinterpret_cast<const u8*>(&warps)[consumer_warp()];
+/// The slots under a strip's byte of Step::visited or Step::full.
+ST_DEVICE u32 slots_of_blocks(const u64& strips, int column_shift, int strip) {
+  const u32 blocks = reinterpret_cast<const u8*>(&strips)[strip];
   if (column_shift >= kWholeStepShift) return blocks == 0 ? 0 : ~0U;
   const int run = 1 << (column_shift - 2);
   u32 slots = 0;
@@ -37,20 +37,22 @@ ST_DEVICE u32 slots_of_blocks(const u64& warps, int column_shift) {
 /// So a lane takes 8 slots of up to 8 rows, in place of its own 32 slots of 2 rows, and the warp
 /// then trades the answers, a byte for each row, through its staging memory.
 template <class Block>
-ST_DEVICE Slots run_mask_function(const AttentionParams& params, const Step& step) {
+ST_DEVICE Slots run_mask_function(const AttentionParams& params, const Step& step, int strip) {
   constexpr int kRowBytes = Block::kKeys / 32;
   constexpr int kLaneRows = 2 * kRowBytes;
   const int byte = lane_index() / 4 % kRowBytes;
   const int first_row = lane_index() / 4 / kRowBytes * kLaneRows;
   const i32 sequence = step.item.sequence;
   const i32 head = step.item.head;
-  const i32 position = step.item.position + consumer_warp() * kWarpRows + first_row;
+  const i32 position = step.item.position;
+  const Packing packing = step.item.packing;
   const i32 key = step.key + byte * 32;
   u32 answers[kLaneRows] = {};
   ST_UNROLL
   for (int i = 0; i < kLaneRows * 8; ++i) {
-    if (Block::Functions::mask(params.tables, sequence, head, position + i / 8,
-                               key + slot_column(i % 8))) {
+    const int row = strip * kWarpRows + first_row + i / 8;
+    if (Block::Functions::mask(params.tables, sequence, head + packing.head(row),
+                               position + packing.query(row), key + slot_column(i % 8))) {
       answers[i / 8] |= 1U << i % 8;
     }
   }
@@ -69,13 +71,13 @@ ST_DEVICE Slots run_mask_function(const AttentionParams& params, const Step& ste
 }
 
 template <class Block>
-ST_DEVICE Slots slots_under_blocks(const AttentionParams& params, const Step& step) {
+ST_DEVICE Slots slots_under_blocks(const AttentionParams& params, const Step& step, int strip) {
   const int column_shift = params.visibility.blocks.column_shift;
-  const u32 full = slots_of_blocks(step.full, column_shift);
+  const u32 full = slots_of_blocks(step.full, column_shift, strip);
   if constexpr (Block::Functions::kHasMask) {
-    const u32 visited = slots_of_blocks(step.visited, column_shift);
+    const u32 visited = slots_of_blocks(step.visited, column_shift, strip);
     if (visited != full) {
-      const Slots allowed = run_mask_function<Block>(params, step);
+      const Slots allowed = run_mask_function<Block>(params, step, strip);
       return {{full | (visited & allowed.of_row[0]), full | (visited & allowed.of_row[1])}};
     }
   }
@@ -83,15 +85,20 @@ ST_DEVICE Slots slots_under_blocks(const AttentionParams& params, const Step& st
 }
 
 template <class Block>
-ST_DEVICE Slots visible_slots(const AttentionParams& params, const Step& step, u32 flags) {
+ST_DEVICE Slots visible_slots(const AttentionParams& params, const Step& step, u32 flags,
+                              int strip) {
   Slots visible{{~0U, ~0U}};
-  if (flags & Step::kBlocks) visible = slots_under_blocks<Block>(params, step);
+  if (flags & Step::kBlocks) visible = slots_under_blocks<Block>(params, step, strip);
+  if (flags & Step::kHoles) {
+    visible.of_row[0] &= step.present[lane_index() % 4];
+    visible.of_row[1] &= step.present[lane_index() % 4];
+  }
   if (!(flags & Step::kEdge)) return visible;
   ST_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = tile_row(half);
+    const int query = step.item.packing.query(tile_row(half, strip));
     visible.of_row[half] &=
-        slots_before(clamp(row + step.ahead, 0, step.count)) & ~slots_before(row + step.behind);
+        slots_before(clamp(query + step.ahead, 0, step.count)) & ~slots_before(query + step.behind);
   }
   return visible;
 }
@@ -108,10 +115,15 @@ ST_DEVICE void hide(float (&scores)[kCount], const Slots& visible) {
   }
 }
 
+template <class Block>
+ST_DEVICE float scale_of(const AttentionParams& params, const Item& item) {
+  return Block::kWidens ? params.scale * item.k_scale : params.scale;
+}
+
 /// The scale, or after a tanh the softcap.
 template <class Block>
-ST_DEVICE float last_factor(const AttentionParams& params) {
-  return Block::kScaling == Scaling::kSoftcap ? params.softcap : params.scale;
+ST_DEVICE float last_factor(const AttentionParams& params, const Item& item) {
+  return Block::kScaling == Scaling::kSoftcap ? params.softcap : scale_of<Block>(params, item);
 }
 
 /// Whether scores are in their logits' order already, so that the last factor can wait for the
@@ -122,27 +134,31 @@ inline constexpr bool kScalesLate =
 
 /// What turns the results of `transform_scores` into base-2 logits. It is positive.
 template <class Block>
-ST_DEVICE float late_scale(const AttentionParams& params) {
-  return kScalesLate<Block> ? last_factor<Block>(params) * kLog2E : 1;
+ST_DEVICE float late_scale(const AttentionParams& params, const Item& item) {
+  return kScalesLate<Block> ? last_factor<Block>(params, item) * kLog2E : 1;
 }
 
 template <class Block>
 ST_DEVICE void transform_scores(float (&scores)[Block::kKeys / 2], const AttentionParams& params,
-                                const Step& step) {
-  const float into_cap = params.scale * ptx::reciprocal(params.softcap);
-  const i32 sequence = step.item.sequence;
-  const i32 head = step.item.head;
+                                const Step& step, int strip) {
+  const Item& item = step.item;
+  const float into_cap = scale_of<Block>(params, item) * ptx::reciprocal(params.softcap);
+  const float factor = last_factor<Block>(params, item);
+  const i32 sequence = item.sequence;
   const i32 key = step.key;
-  const i32 positions[2] = {step.item.position + tile_row(0), step.item.position + tile_row(1)};
+  const i32 heads[2] = {item.head + item.packing.head(tile_row(0, strip)),
+                        item.head + item.packing.head(tile_row(1, strip))};
+  const i32 positions[2] = {item.position + item.packing.query(tile_row(0, strip)),
+                            item.position + item.packing.query(tile_row(1, strip))};
   ST_UNROLL
   for (int i = 0; i < Block::kKeys / 2; ++i) {
     float x = scores[i];
     if constexpr (Block::kScaling == Scaling::kSoftcap) x = ptx::tanh(x * into_cap);
     if constexpr (!kScalesLate<Block>) {
-      x *= last_factor<Block>(params);
+      x *= factor;
       if constexpr (Block::Functions::kHasScore) {
-        x = Block::Functions::score(params.tables, x, sequence, head, positions[i / 2 % 2],
-                                    key + slot_column(column_slot(i)));
+        x = Block::Functions::score(params.tables, x, sequence, heads[i / 2 % 2],
+                                    positions[i / 2 % 2], key + slot_column(column_slot(i)));
       }
       // Rounded here, and not fused into the subtraction of the reference: a score function may
       // hide keys with -1e30, whose rounding error alone would overflow the exponential.

@@ -2,6 +2,7 @@
 
 // The parameters of the attention kernels, shared by host and device.
 
+#include "device/divisor.h"
 #include "device/tensor_map.h"
 #include "device/view.h"
 #include "mask/kernels/batch.h"
@@ -10,82 +11,164 @@
 
 namespace sparsetile::attn {
 
-inline constexpr int kTileQueries = 128;
+inline constexpr int kMostTileRows = 128;
 /// A column of blocks this wide, as a power of two, covers any step.
 inline constexpr int kWholeStepShift = 7;
-inline constexpr int kAttentionThreads = 384;
 inline constexpr int kScheduleThreads = 1024;
-/// A counter a thread, and one a warp.
-inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32) * 4;
+/// A counter a thread, one a warp, and three for the section.
+inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 + 3) * 4;
+inline constexpr int kJoinThreads = 256;
+/// The columns of a row that one warp joins.
+inline constexpr int kJoinColumns = 128;
+/// No split of a tile's keys has fewer steps.
+inline constexpr int kLeastSplitSteps = 2;
 
 /// How scores become logits, before any score function.
 enum class Scaling : u8 { kPositive, kAnySign, kSoftcap };
 
-/// Up to kTileQueries neighbouring queries of one sequence. No field needs clamping.
-struct QueryTile {
+/// What has to be done to stored keys and values before the products can read them.
+struct KeyForm {
+  bool e4m3 = false;
+  bool rotated = false;
+};
+
+/// How a tile's rows are shared out: each of up to `queries` queries has a row for each of `heads`
+/// neighbouring heads.
+struct Packing {
+  u16 heads;
+  u16 queries;
+  u32 magic;
+
+  static constexpr Packing of(int heads, int queries) {
+    return {static_cast<u16>(heads), static_cast<u16>(queries), (0xFFFFU + heads) / heads};
+  }
+
+  constexpr int query(int row) const { return static_cast<int>(row * magic >> 16); }
+  constexpr int head(int row) const { return row - query(row) * heads; }
+};
+
+/// Neighbouring queries of one sequence, in heads that share their keys. No field needs clamping.
+struct alignas(16) QueryTile {
   i32 sequence;
   i32 batch;     // in the tensors: 0 when they are ragged
-  i32 head;      // the first that the tile stands for
+  i32 head;      // the first
   i32 query;     // the first, in its sequence
   i32 position;  // of that query
   i32 row;       // of that query in q
-  i32 rows;
+  i32 queries;
   i32 key_row;  // of the sequence's first key in k
   // The keys that any of the queries may see lie in this range.
   i32 first_key;
   i32 end_key;
+  Packing packing;
+  // Of the tiles of keys in that range, it takes number `split` and every `splits`th after it.
+  u16 split;
+  u16 splits;
+  i32 slot;  // where split 0 leaves its partial results, if there are several
+  i32 past;  // the sequence's keys, less its queries
+  /// Whether no other tile of the sequence reads these keys.
+  bool alone;
+
+  constexpr int rows() const { return queries * packing.heads; }
 };
 
 /// Where the lists hold the first row of blocks of a tile's sequence.
-constexpr i64 first_block_row(const mask::Blocks& blocks, const QueryTile& tile, int head) {
-  return mask::row_of(blocks, tile.sequence, head, tile.row - tile.query, 0);
+constexpr i64 first_block_row(const mask::Blocks& blocks, const QueryTile& tile) {
+  return mask::row_of(blocks, tile.sequence, tile.head, tile.row - tile.query, 0);
 }
 
-/// All that hides keys from queries, but for the lengths and the mask function.
+/// All that hides keys from queries, but for the lengths, the pages and the mask function.
 struct Visibility {
   mask::Blocks blocks;  // without lists, its columns are of kWholeStepShift
   i32 window;           // for none, wider than any query can look
   bool causal;
 };
 
-/// An item is a tile of queries, a head, and one part of the value's columns. The list holds each
-/// tile once for a run of `heads` heads that share both keys and mask.
+/// An item is a listed tile and one of `parts` parts of the value's columns.
 struct Work {
-  struct Counters {
-    u32 tickets;
-    u32 items;
+  struct Section {
+    u32 tiles;
+    u32 joins;
+    u32 join_rows;  // no tile to join has more
   };
 
-  QueryTile* tiles;
-  Counters* counters;
-  i32 heads;
+  u32* tickets;
+  Section* sections;
+  QueryTile* tiles;  // [sections, capacity]
+  i32 section_count;
+  i32 capacity;
   i32 parts;
 };
 
-/// q, k or v as [B, L, H, columns].
+struct alignas(8) PartialSoftmax {
+  float reference;
+  float sum;
+};
+
+/// The results of split tiles, before they are joined. Each split has a slot.
+struct Partials {
+  QueryTile* joins;         // [sections, slots / 2]
+  PartialSoftmax* softmax;  // [sections, slots, rows]
+  float* sums;              // [sections, slots, rows, columns]
+  i32 slots;                // 0 if the call splits nothing
+  i32 rows;
+  i32 columns;
+};
+
+/// q, k or v as [B, L, H, columns], or as [pages, page_size, H, columns].
 struct Source {
   /// For TensorLoader, which describes it.
   device::TensorMap map;
   device::View<4> view;
   i32 columns;
-  /// Whether each pair of columns is a word on a 4-byte boundary.
-  bool aligned_words;
+  /// 16 or 4 if every row is contiguous and made of aligned units of so many bytes, and else 0.
+  i32 unit;
+};
+
+struct PageTable {
+  device::View<2> entries;  // [sequences, P]; no data unless the call is paged
+  device::Divisor size;
+  i32 count;
+  device::View<1> k_scale;  // [Hkv]
+  device::View<1> v_scale;
+};
+
+/// As KeyRotation.
+struct Rotation {
+  device::View<2> frequencies;
+  device::View<2> places;
+  device::View<1> positions;
+  i32 pairs;
+  float factor;
+  bool interleaved;
+};
+
+struct Results {
+  device::View<4> out;   // [B, Lq, Hq, Dv]
+  device::View<3> lse;   // [B, Lq, Hq]
+  device::View<1> sink;  // [Hq]
+  i32 columns;
+  /// Whether every row of out is contiguous and starts on a 16-byte boundary.
+  bool aligned;
 };
 
 struct AttentionParams {
   Source q;
   Source k;
   Source v;
-  device::View<4> out;   // [B, Lq, Hq, Dv]
-  device::View<3> lse;   // [B, Lq, Hq]
-  device::View<1> sink;  // [Hq]
+  /// As `q.map`, for tiles of several heads.
+  device::TensorMap packed_q;
+  /// The rows of a box of `k.map` and `v.map`. No box crosses the end of a page.
+  i32 box_keys;
+  PageTable pages;
+  Rotation rotation;
+  Results results;
   Visibility visibility;
   Work work;
+  Partials partials;
   i32 group_heads;
   float scale;
   float softcap;
-  /// Whether every row of out is contiguous and starts on a 16-byte boundary.
-  bool aligned_out;
   mask::Tables tables;
 };
 
@@ -94,13 +177,31 @@ struct ScheduleParams {
   i32 kv_heads;
   i32 group_heads;
   i32 tile_keys;
+  /// A sequence takes `packed` if that makes fewer tiles.
+  Packing single;
+  Packing packed;
   Visibility visibility;
   Work work;
-  /// [sections, 2, sequences + kExtraRuns], for ragged queries.
+  Partials partials;
+  /// That draw the items.
+  i32 blocks;
+  /// [sections, 2, sequences + kExtraRuns] for ragged queries, or null to use shared memory.
   i32* runs;
 };
 
 /// Ragged queries have a run of padding at each end, and a last entry closes the list of runs.
 inline constexpr int kExtraRuns = 3;
+
+struct JoinParams {
+  Results results;
+  Work work;
+  Partials partials;
+};
+
+/// The tiles that some queries of a sequence take, in the `group_heads` heads of a group.
+template <class T>
+constexpr T count_tiles(const Packing& packing, T queries, T group_heads) {
+  return (queries + packing.queries - 1) / packing.queries * (group_heads / packing.heads);
+}
 
 }  // namespace sparsetile::attn

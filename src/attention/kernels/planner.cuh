@@ -4,8 +4,8 @@
 // the mask visits. Its lanes look at 32 tiles at a time.
 
 #include "attention/kernels/block.cuh"
+#include "attention/kernels/pages.cuh"
 #include "device/ptx/grid.cuh"
-#include "device/softmax.cuh"
 #include "mask/kernels/range.h"
 
 namespace sparsetile::attn {
@@ -18,13 +18,8 @@ class Planner {
   ST_DEVICE void run() {
     // Every other role waits for a step before it touches global memory.
     ptx::wait_for_previous_kernel();
-    Work::Counters& counters = *params_.work.counters;
-    u32 item = ptx::block_index();
-    while (item < counters.items) {
-      walk(item);
-      if (lane_index() == 0) item = ptx::block_count() + ptx::atomic_add(&counters.tickets, 1);
-      item = uniform(item);
-    }
+    ptx::admit_next_kernel();
+    for (bool first = true; draw(first); first = false) walk();
     Block::queue().acquire(step_);
     if (lane_index() == 0) Block::entry(step_).flags = Step::kStop;
     Block::queue().publish(step_);
@@ -32,7 +27,8 @@ class Planner {
 
  private:
   static constexpr int kItemWords = sizeof(Item) / sizeof(i32);
-  static constexpr u64 kEveryWarp = 0x0101010101010101;
+  static_assert(kItemWords <= kWarpThreads);
+  static constexpr u64 kEveryStrip = 0x0101010101010101;
 
   /// What the block lists say of one tile of keys, in Step's form.
   struct Cover {
@@ -41,62 +37,112 @@ class Planner {
     bool all_full = true;
   };
 
+  ST_DEVICE static QueryTile& tile() { return Block::control().tile; }
   ST_DEVICE static Item& planned() { return Block::control().planned; }
 
-  ST_DEVICE void describe(u32 item) {
-    const Work& work = params_.work;
-    const u32 run = item / work.parts;
-    tile_ = &work.tiles[run / work.heads];
-    if (lane_index() == 0) {
-      const QueryTile tile = *tile_;
-      const int head = tile.head + run % work.heads;
-      const int column = item % work.parts * Block::kWidth;
-      planned() = {
-          .out = offset_of(params_.out, tile.batch, tile.row, head, column),
-          .lse = offset_of(params_.lse, tile.batch, tile.row, head),
-          .sink = params_.sink.data == nullptr ? -infinity() : load_float(params_.sink, head),
-          .sequence = tile.sequence,
-          .batch = tile.batch,
-          .position = tile.position,
-          .row = tile.row,
-          .rows = tile.rows,
-          .key_row = tile.key_row,
-          .head = head,
-          .kv_head = head / params_.group_heads,
-          .column = column};
-    }
+  /// Sets `tile` and `planned`, unless the work has ended.
+  ST_DEVICE bool draw(bool first) const {
     ptx::sync_warp();
+    const bool drew = lane_index() == 0 && draw_in_lane(first);
+    ptx::sync_warp();
+    return ptx::ballot(drew) != 0;
   }
 
-  ST_DEVICE void walk(u32 item) {
-    describe(item);
-    flags_ = Step::kFirst;
-    const int end = tile_->end_key;
-    int first = tile_->first_key / Block::kKeys * Block::kKeys;
+  /// Tickets count through all sections, and only grow.
+  ST_DEVICE bool draw_in_lane(bool first) const {
+    const Work& work = params_.work;
+    Control& own = Block::control();
+    if (first) own.items_before = own.section = 0;
+    const u32 ticket =
+        first ? ptx::block_index() : ptx::block_count() + ptx::atomic_add(work.tickets, 1);
+    for (; own.section < work.section_count; ++own.section) {
+      const u32 items = work.sections[own.section].tiles * work.parts;
+      const u32 item = ticket - own.items_before;
+      if (item < items) {
+        tile() = work.tiles[i64{own.section} * work.capacity + item / work.parts];
+        describe(tile(), item % work.parts * Block::kWidth, planned());
+        own.block_row = first_block_row(params_.visibility.blocks, tile());
+        return true;
+      }
+      own.items_before += items;
+    }
+    return false;
+  }
+
+  ST_DEVICE void describe(const QueryTile& tile, int column, Item& item) const {
+    item.sequence = tile.sequence;
+    item.batch = tile.batch;
+    item.position = tile.position;
+    item.row = tile.row;
+    item.key_row = tile.key_row;
+    item.head = tile.head;
+    item.packing = tile.packing;
+    item.rows = tile.rows();
+    item.kv_head = tile.head / params_.group_heads;
+    item.column = column;
+    item.split = tile.splits > 1;
+    item.reads_once = tile.alone && params_.work.parts == 1;
+    if (item.split) {
+      item.lse = i64{tile.slot + tile.split} * params_.partials.rows;
+      item.out = item.lse * params_.partials.columns + column;
+    } else {
+      item.lse = offset_of(params_.results.lse, tile.batch, tile.row, tile.head);
+      item.out = offset_of(params_.results.out, tile.batch, tile.row, tile.head, column);
+    }
+    if constexpr (Block::kRotates) {
+      item.past = tile.past;
+      item.first_row = tile.row - tile.query;
+    }
+    if constexpr (Block::kWidens) {
+      // Masked scores are -inf when they meet the scale, so it must not be 0.
+      constexpr float kLeastScale = 1e-25F;
+      const auto read = [&](const View<1>& scales) {
+        return scales.data == nullptr ? 1 : load_float(scales, item.kv_head);
+      };
+      const float k_scale = read(params_.pages.k_scale);
+      item.v_scale = read(params_.pages.v_scale);
+      item.k_scale = ptx::max(ptx::abs(k_scale), kLeastScale);
+      item.negates_keys = k_scale < 0;
+    }
+  }
+
+  ST_DEVICE void walk() {
+    flags_ = planned().rows <= kSlabRows ? Step::kFirst | Step::kFew : Step::kFirst;
+    const int end = tile().end_key;
+    const int stride = tile().splits * Block::kKeys;
+    int first = (tile().first_key / Block::kKeys + tile().split) * Block::kKeys;
     while (first < end) {
-      const int key = first + lane_index() * Block::kKeys;
+      const int key = first + lane_index() * stride;
       const Cover cover = key < end ? cover_of(key) : Cover{};
       const u32 visited = ptx::ballot(cover.visited != 0);
       for (u32 left = visited; left != 0; left &= left - 1) {
-        queue_step(lane_index() == ptx::lowest_bit(left), key, end - key, cover);
+        const int lane = ptx::lowest_bit(left);
+        queue_step(lane, first + lane * stride, end, cover);
       }
-      first += kWarpThreads * Block::kKeys;
-      if (visited == 0) first = skip_empty_words(first, end);
+      first += kWarpThreads * stride;
+      if (visited == 0 && first < end) {
+        first += round_up(skip_empty_words(first, end) - first, stride);
+      }
     }
-    if (flags_ & Step::kFirst) queue_step(lane_index() == 0, 0, 0, {});
+    if (flags_ & Step::kFirst) queue_step(0, 0, 0, {});
   }
 
-  /// The tile's queries in a row of blocks.
-  ST_DEVICE int block_rows() const {
-    return clamp(1 << params_.visibility.blocks.row_shift, kWarpRows, kTileQueries);
+  /// The tile's queries in a row of blocks. Such a row starts with a strip.
+  ST_DEVICE int block_queries() const {
+    return mask::least<int>(1 << params_.visibility.blocks.row_shift, tile().packing.queries);
+  }
+
+  /// A byte of 1 for each strip that has one of the first `rows` rows.
+  ST_DEVICE static u64 strips_of(int rows) {
+    return kEveryStrip >> (64 - ceil_div(rows, kWarpRows) * 8);
   }
 
   /// A word of the bitmaps of one of the tile's queries. Blocks past the lists are masked.
   ST_DEVICE mask::BlockBits bits_at(int query, int word) const {
     const mask::Blocks& blocks = params_.visibility.blocks;
-    const int row = (tile_->query + query) >> blocks.row_shift;
+    const int row = (tile().query + query) >> blocks.row_shift;
     if (row >= blocks.rows || word >= blocks.words) return {};
-    return mask::bits_of(blocks, first_block_row(blocks, *tile_, planned().head) + row, word);
+    return mask::bits_of(blocks, Block::control().block_row + row, word);
   }
 
   /// Crosses a gap in the lists with a word, and not a tile, for each lane.
@@ -105,7 +151,7 @@ class Planner {
     for (int word = key / word_keys; word * word_keys < end; word += kWarpThreads) {
       u32 visited = 0;
       ST_NO_UNROLL
-      for (int query = 0; query < tile_->rows; query += block_rows()) {
+      for (int query = 0; query < tile().queries; query += block_queries()) {
         visited |= bits_at(query, word + lane_index()).visited;
       }
       const u32 lanes = ptx::ballot(visited != 0);
@@ -118,45 +164,80 @@ class Planner {
     const mask::Blocks& blocks = params_.visibility.blocks;
     if (blocks.bits == nullptr) {
       constexpr bool kFull = !Block::Functions::kHasMask;
-      return {kEveryWarp, kFull ? kEveryWarp : 0, kFull};
+      const u64 strips = strips_of(planned().rows);
+      return {strips, kFull ? strips : 0, kFull};
     }
     Cover cover;
     const int column = key >> blocks.column_shift;
     const u32 columns = (2U << ((Block::kKeys - 1) >> blocks.column_shift)) - 1;
-    const u64 warps = kEveryWarp >> (64 - block_rows() / kWarpRows * 8);
+    const int heads = tile().packing.heads;
+    const u64 strips = strips_of(mask::least(block_queries() * heads, planned().rows));
     ST_NO_UNROLL
-    for (int query = 0; query < tile_->rows; query += block_rows()) {
+    for (int query = 0; query < tile().queries; query += block_queries()) {
       const mask::BlockBits bits = bits_at(query, column / 32);
       const u32 visited = bits.visited >> column % 32 & columns;
       const u32 full = Block::Functions::kHasMask ? bits.full >> column % 32 & visited : visited;
-      cover.visited |= visited * warps << query / kWarpRows * 8;
-      cover.full |= full * warps << query / kWarpRows * 8;
+      cover.visited |= visited * strips << query * heads / kWarpRows * 8;
+      cover.full |= full * strips << query * heads / kWarpRows * 8;
       cover.all_full = cover.all_full && full == columns;
     }
     return cover;
   }
 
-  /// The whole warp calls it, and the arguments of the one lane that `writes` count.
-  ST_DEVICE void queue_step(bool writes, int key, int keys_left, const Cover& cover) {
+  /// Whether any of the keys from `key` up to `end` has no page.
+  ST_DEVICE bool has_holes(int key, int end) const {
+    const PageTable& pages = params_.pages;
+    bool missing = false;
+    ST_NO_UNROLL
+    for (u32 column = pages.size.divide(key) + lane_index(); column <= pages.size.divide(end - 1);
+         column += kWarpThreads) {
+      missing |= page_at(pages, tile().sequence, column) < 0;
+    }
+    return ptx::ballot(missing) != 0;
+  }
+
+  /// Sets Step::present, and tells whether any key is.
+  ST_DEVICE bool mark_present(Step& step, int key, int end) const {
+    u32 any = 0;
+    ST_NO_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int own = key + lane_index() / 2 * 8 + 2 * i + lane_index() % 2;
+      const u32 slots =
+          ptx::ballot(own < end && find_in_pages(params_.pages, tile().sequence, own).page >= 0);
+      if (lane_index() == 0) step.present[i] = slots;
+      any |= slots;
+    }
+    return any != 0;
+  }
+
+  /// The whole warp calls it, and `cover` counts in lane `writer`.
+  ST_DEVICE void queue_step(int writer, int key, int end, const Cover& cover) {
+    const int step_end = mask::least(key + Block::kKeys, end);
+    const bool holes = is_paged(params_.pages) && key < end && has_holes(key, step_end);
     Step& step = Block::entry(step_);
     Block::queue().acquire(step_);
+    if (holes) {
+      if (!mark_present(step, key, step_end)) return;
+      flags_ |= Step::kHoles;
+    }
     if (lane_index() < kItemWords) {
       reinterpret_cast<i32*>(&step.item)[lane_index()] =
           reinterpret_cast<const i32*>(&planned())[lane_index()];
     }
-    if (writes) {
+    if (lane_index() == writer) {
       const Visibility& visibility = params_.visibility;
-      const int ahead = tile_->position + 1 - key;
+      const int keys_left = end - key;
+      const int ahead = tile().position + 1 - key;
       step.key = key;
       step.count = clamp(keys_left, 0, Block::kKeys);
-      step.behind = clamp(ahead - visibility.window, -kTileQueries, Block::kKeys);
-      step.ahead = visibility.causal ? clamp(ahead, -kTileQueries, Block::kKeys) : Block::kKeys;
+      step.behind = clamp(ahead - visibility.window, -Block::kRows, Block::kKeys);
+      step.ahead = visibility.causal ? clamp(ahead, -Block::kRows, Block::kKeys) : Block::kKeys;
       step.visited = cover.visited;
       step.full = cover.full;
       // Not from the clamped numbers: ptxas 13.0 gets `clamp(x, 0, n) == n` wrong.
       const bool inside = keys_left >= Block::kKeys &&
                           (!visibility.causal || ahead >= Block::kKeys) &&
-                          ahead - visibility.window + kTileQueries <= 1;
+                          ahead - visibility.window + tile().queries <= 1;
       step.flags = flags_ | (cover.all_full ? 0 : Step::kBlocks) | (inside ? 0 : Step::kEdge);
     }
     Block::queue().publish(step_++);
@@ -165,9 +246,7 @@ class Planner {
 
   const AttentionParams& params_;
   u32 step_ = 0;
-  // Of the current item.
-  const QueryTile* tile_ = nullptr;
-  u32 flags_ = 0;
+  u32 flags_ = 0;  // that the next step has whatever its keys
 };
 
 }  // namespace sparsetile::attn

@@ -2,153 +2,176 @@
 
 // Lists a call's query tiles in the order in which blocks will draw them. A stream is the keys and
 // values of one head of one batch, and a section is a run of streams that fit L2 together. Each
-// block takes a section, and sorts its tiles by their number of steps, longest first.
+// block takes a section, splits the keys of the tiles that would take too long, and sorts its tiles
+// by their number of steps, longest first.
 //
 // This is the one place that reads starts, lengths and offsets, and it trusts none of them.
 
-#include "attention/kernels/params.h"
+#include "attention/kernels/runs.cuh"
 #include "core/arithmetic.h"
 #include "device/ptx/grid.cuh"
-#include "device/view.cuh"
-#include "device/warp.cuh"
-#include "mask/kernels/sequences.cuh"
+#include "device/softmax.cuh"
 
 namespace sparsetile::attn {
 
 class Section {
  public:
   ST_DEVICE explicit Section(const ScheduleParams& params)
-      : params_(params),
-        runs_(params.batch.count + kExtraRuns),
-        tiles_(ceil_div(params.batch.queries, kTileQueries)) {
-    if (ragged()) find_runs();
+      : params_(params), runs_(params, memory_for_runs(params)) {
+    shared().buckets[ptx::thread_index()] = 0;
+    if (ptx::thread_index() == 0) shared().slots = shared().joins = shared().join_rows = 0;
+    const u32 streams = (ragged() ? 1 : params.batch.count) * params.kv_heads;
+    const u32 each = streams / ptx::block_count();
+    const u32 longer = streams % ptx::block_count();
+    const u32 section = ptx::block_index();
+    first_stream_ = section * each + mask::least(section, longer);
+    streams_ = section < longer ? each + 1 : each;
+    stream_tiles_ = ragged() ? runs_.find(shared().warps)
+                             : SequenceTiles::of(params, params.batch.queries).count;
+    ptx::sync_block();
   }
 
-  /// A counting sort, with a bucket a thread.
+  /// A counting sort, with a bucket a thread. The passes share a loop because this kernel's time
+  /// goes into fetching its code.
   ST_DEVICE void list_tiles() const {
-    const int thread = ptx::thread_index();
-    const i64 streams = (ragged() ? 1 : i64{params_.batch.count}) * params_.kv_heads;
-    const int stream_tiles = tiles_ * (params_.group_heads / params_.work.heads);
-    const int first = streams * ptx::block_index() / ptx::block_count() * stream_tiles;
-    const int end = streams * (ptx::block_index() + 1) / ptx::block_count() * stream_tiles;
-    if (thread == 0 && ptx::block_index() == ptx::block_count() - 1) {
-      *params_.work.counters = {0, static_cast<u32>(end * params_.work.heads * params_.work.parts)};
-    }
-
+    enum Pass : u8 { kSumSteps, kCount, kPlace };
     u32* buckets = shared().buckets;
-    buckets[thread] = 0;
-    ptx::sync_block();
-    // Most sections have no more tiles than threads, and then each is described only once.
+    const int thread = ptx::thread_index();
+    const u32 entries = streams_ * stream_tiles_;
+    const int first_pass = params_.partials.slots == 0 ? kCount : kSumSteps;
     Entry entry{};
-    for (int index = first + thread; index < end; index += kScheduleThreads) {
-      entry = describe(index);
-      ptx::atomic_add(&buckets[entry.bucket], 1);
+    u64 own_steps = 0;
+    float steps = 0;
+    device::BlockSum sum{};
+    ST_NO_UNROLL
+    for (int pass = first_pass; pass <= kPlace; ++pass) {
+      ST_NO_UNROLL
+      for (u32 index = thread; index < entries; index += kScheduleThreads) {
+        // Most sections have no more tiles than threads, and then each is described only once.
+        if (pass == first_pass || entries > kScheduleThreads) entry = describe(index);
+        if (pass == kSumSteps) {
+          own_steps += mask::most(entry.steps, 1);
+          continue;
+        }
+        const int splits = count_splits(entry, steps);
+        const u32 place = ptx::atomic_add(&buckets[bucket_of(entry, splits)], splits);
+        if (pass == kPlace) list(entry.tile, splits, place);
+      }
+      if (pass == kSumSteps) steps = sum_over_block(static_cast<float>(own_steps));
+      ptx::sync_block();
+      if (pass != kCount) continue;
+      sum = device::block_sum(buckets[thread], shared().warps);
+      buckets[thread] = sum.before;
+      ptx::sync_block();
     }
-    ptx::sync_block();
-    buckets[thread] = first + device::block_sum(buckets[thread], shared().warps).before;
-    ptx::sync_block();
-    for (int index = first + thread; index < end; index += kScheduleThreads) {
-      if (end - first > kScheduleThreads) entry = describe(index);
-      params_.work.tiles[ptx::atomic_add(&buckets[entry.bucket], 1)] = entry.tile;
-    }
+    if (thread != 0) return;
+    params_.work.sections[ptx::block_index()] = {sum.total, shared().joins, shared().join_rows};
+    if (ptx::block_index() == 0) *params_.work.tickets = 0;
   }
 
  private:
-  static constexpr int kWarps = kScheduleThreads / device::kWarpThreads;
-
   struct Shared {
     u32 buckets[kScheduleThreads];
-    u32 warps[kWarps];
+    u32 warps[kScheduleWarps];
+    u32 slots;
+    u32 joins;
+    u32 join_rows;
   };
   static_assert(sizeof(Shared) == kScheduleSharedBytes);
 
   struct Entry {
     QueryTile tile;
-    int bucket;
+    int steps;
   };
 
   ST_DEVICE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
   ST_DEVICE bool ragged() const { return params_.batch.q_starts.data != nullptr; }
-  // Run r holds sequence r - 1. These give each run's first row and first tile.
-  ST_DEVICE i32* run_rows() const { return params_.runs + i64{2} * runs_ * ptx::block_index(); }
-  ST_DEVICE i32* run_tiles() const { return run_rows() + runs_; }
 
-  /// The largest value of this thread and those below it.
-  ST_DEVICE static int running_maximum(int value) {
-    int* values = reinterpret_cast<int*>(shared().buckets);
-    const int thread = ptx::thread_index();
-    for (int distance = 1; distance < kScheduleThreads; distance *= 2) {
-      values[thread] = value;
-      ptx::sync_block();
-      if (thread >= distance && values[thread - distance] > value)
-        value = values[thread - distance];
-      ptx::sync_block();
-    }
-    return value;
+  ST_DEVICE static i32* memory_for_runs(const ScheduleParams& params) {
+    if (params.runs == nullptr) return reinterpret_cast<i32*>(&shared() + 1);
+    return params.runs + i64{2} * (params.batch.count + kExtraRuns) * ptx::block_index();
   }
 
-  /// Cuts the rows of q into runs that never overlap, whatever q_starts holds.
-  ST_DEVICE void find_runs() {
-    for (int first = 0; first < runs_; first += kScheduleThreads) {
-      const int run = first + ptx::thread_index();
-      int row = run == 0 ? 0 : params_.batch.queries;
-      if (run > 0 && run < runs_ - 1) {
-        row = mask::read_clamped(params_.batch.q_starts, run - 1,
-                                 first == 0 ? 0 : run_rows()[first - 1], row);
-      }
-      row = running_maximum(row);
-      if (run < runs_) run_rows()[run] = row;
-      ptx::sync_block();
-    }
-    tiles_ = 0;
-    for (int first = 0; first < runs_; first += kScheduleThreads) {
-      const int run = first + ptx::thread_index();
-      const int rows = run < runs_ - 1 ? run_rows()[run + 1] - run_rows()[run] : 0;
-      const device::BlockSum sum = device::block_sum(ceil_div(rows, kTileQueries), shared().warps);
-      if (run < runs_) run_tiles()[run] = tiles_ + static_cast<int>(sum.before);
-      tiles_ += static_cast<int>(sum.total);
-    }
+  ST_DEVICE static float sum_over_block(float value) {
+    float* warps = reinterpret_cast<float*>(shared().warps);
+    const float in_warp = device::sum_over_lanes<1, device::kWarpThreads>(value);
+    if (device::lane_index() == 0) warps[ptx::thread_index() / device::kWarpThreads] = in_warp;
+    ptx::sync_block();
+    return device::sum_over_lanes<1, device::kWarpThreads>(warps[device::lane_index()]);
   }
 
-  ST_DEVICE int run_of(int tile) const {
-    int low = 0;
-    for (int high = runs_ - 1; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (run_tiles()[middle] <= tile ? low : high) = middle;
+  /// Each tile gets its share, rounded down, of the splits that fill the card a few times over. A
+  /// short call gets one round, in which all splits run at once. More rounds even out the blocks'
+  /// work, and pay as long as a split's steps far outweigh its results.
+  ST_DEVICE int count_splits(const Entry& entry, float section_steps) const {
+    if (params_.partials.slots == 0) return 1;
+    const float blocks = static_cast<float>(params_.blocks) *
+                         ptx::reciprocal(static_cast<float>(ptx::block_count()));
+    const float worthwhile_steps = 8 + static_cast<float>(entry.tile.rows()) / 4;
+    const int rounds = static_cast<int>(mask::least<float>(
+        section_steps * ptx::reciprocal(blocks * worthwhile_steps), kScheduleThreads));
+    const float slots = mask::least(static_cast<float>(mask::most(rounds, 1)) * blocks,
+                                    static_cast<float>(params_.partials.slots));
+    // Upward of the rounding errors, yet too little to make a section's splits exceed its slots.
+    constexpr float kMargin = 1.00001F;
+    const int share = static_cast<int>(static_cast<float>(entry.steps) * slots * kMargin *
+                                       ptx::reciprocal(section_steps));
+    return mask::most(
+        mask::least(mask::least(share, params_.blocks), entry.steps / kLeastSplitSteps), 1);
+  }
+
+  /// Short tiles have a bucket for each length, and long ones share the rest.
+  ST_DEVICE static int bucket_of(const Entry& entry, int splits) {
+    constexpr int kExact = kScheduleThreads / 2;
+    const int steps = ceil_div<u32>(entry.steps, splits);
+    // The bits of a float grow as its logarithm: 32 buckets for each doubling.
+    const u32 doublings =
+        ptx::float_to_bits(static_cast<float>(steps)) - ptx::float_to_bits(kExact);
+    return kScheduleThreads - 1 -
+           (steps < kExact ? steps : kExact + static_cast<int>(doublings >> 18));
+  }
+
+  ST_DEVICE void list(QueryTile tile, int splits, u32 place) const {
+    const Partials& partials = params_.partials;
+    const int section = ptx::block_index();
+    tile.splits = static_cast<u16>(splits);
+    if (splits > 1) {
+      tile.slot = section * partials.slots + ptx::atomic_add(&shared().slots, splits);
+      partials.joins[section * (partials.slots / 2) + ptx::atomic_add(&shared().joins, 1)] = tile;
+      ptx::atomic_or(&shared().join_rows, tile.rows());
     }
-    return low;
+    QueryTile* listed = params_.work.tiles + i64{section} * params_.work.capacity + place;
+    ST_NO_UNROLL
+    for (; tile.split < splits; ++tile.split) listed[tile.split] = tile;
   }
 
-  /// A run of padding is a sequence without keys.
-  ST_DEVICE mask::DeviceSequence sequence_of(int run) const {
-    const int row = run_rows()[run];
-    if (run == 0 || run == runs_ - 2) return {row, run_rows()[run + 1] - row, 0, 0, 0};
-    return mask::sequence_at(params_.batch, run - 1, row);
-  }
-
-  /// Tiles are numbered by stream, then by query, and last by run of heads.
-  ST_DEVICE Entry describe(int index) const {
-    const int head_runs = params_.group_heads / params_.work.heads;
-    const int stream = index / head_runs / tiles_;
-    int number = index / head_runs % tiles_;
+  /// A stream's tiles are numbered by query, and then by head. Ragged streams take turns, so that
+  /// the heads of a page are read at about the same time.
+  ST_DEVICE Entry describe(u32 index) const {
+    const u32 stream = first_stream_ + (ragged() ? index % streams_ : index / stream_tiles_);
+    u32 number = ragged() ? index / streams_ : index % stream_tiles_;
     QueryTile tile{};
     tile.batch = stream / params_.kv_heads;
-    tile.head = (stream % params_.kv_heads * head_runs + index % head_runs) * params_.work.heads;
-    const int run = ragged() ? run_of(number) : tile.batch + 1;
-    if (ragged()) number -= run_tiles()[run];
+    const int run = ragged() ? runs_.run_of(number) : tile.batch + 1;
+    if (ragged()) number -= runs_.first_tile(run);
     const mask::DeviceSequence sequence =
-        ragged() ? sequence_of(run) : mask::sequence_at(params_.batch, tile.batch, 0);
-    tile.query = number * kTileQueries;
+        ragged() ? runs_.sequence(run) : mask::sequence_at(params_.batch, tile.batch, 0);
+    const SequenceTiles tiles = SequenceTiles::of(params_, sequence.queries);
+    const u32 head_runs = static_cast<u32>(params_.group_heads) / tiles.packing.heads;
+    tile.packing = tiles.packing;
+    tile.alone = tiles.count == 1;
+    tile.head = (stream % params_.kv_heads * head_runs + number % head_runs) * tile.packing.heads;
+    tile.query = number / head_runs * tile.packing.queries;
     tile.row = sequence.q_begin + tile.query;
-    tile.rows = device::clamp(sequence.queries - tile.query, 0, kTileQueries);
-    if (sequence.keys == 0) return {tile, kScheduleThreads - 1};
+    tile.queries = mask::least<int>(sequence.queries - tile.query, tile.packing.queries);
+    if (sequence.keys == 0) return {tile, 0};
 
     tile.sequence = run - 1;
     tile.position = sequence.q_offset + tile.query;
     tile.key_row = sequence.kv_begin;
+    tile.past = sequence.keys - sequence.queries;
     const int steps = bound_keys(tile, sequence.keys);
-    const int most = ceil_div(params_.batch.keys, params_.tile_keys);
-    return {tile, kScheduleThreads - 1 - steps / (most / kScheduleThreads + 1)};
+    return {tile, steps};
   }
 
   /// Sets the tile's range of keys, and estimates its steps.
@@ -157,7 +180,7 @@ class Section {
     const mask::Blocks& blocks = visibility.blocks;
     i64 first = device::clamp<i64>(tile.position + i64{1} - visibility.window, 0, keys);
     i64 end =
-        visibility.causal ? device::clamp<i64>(tile.position + i64{tile.rows}, 0, keys) : keys;
+        visibility.causal ? device::clamp<i64>(tile.position + i64{tile.queries}, 0, keys) : keys;
     i64 visited = keys;
     if (blocks.bits != nullptr) {
       const mask::RowSpan span = joint_span(tile);
@@ -175,8 +198,8 @@ class Section {
   /// The span of all the tile's rows of blocks, with the count of the longest.
   ST_DEVICE mask::RowSpan joint_span(const QueryTile& tile) const {
     const mask::Blocks& blocks = params_.visibility.blocks;
-    const i64 first_row = first_block_row(blocks, tile, tile.head);
-    const int last = (tile.query + tile.rows - 1) >> blocks.row_shift;
+    const i64 first_row = first_block_row(blocks, tile);
+    const int last = (tile.query + tile.queries - 1) >> blocks.row_shift;
     mask::RowSpan joint{};
     for (int row = tile.query >> blocks.row_shift; row <= last && row < blocks.rows; ++row) {
       const mask::RowSpan span = mask::span_of(blocks, first_row + row);
@@ -189,8 +212,10 @@ class Section {
   }
 
   const ScheduleParams& params_;
-  int runs_;
-  int tiles_;  // of queries in a stream
+  Runs runs_;
+  u32 first_stream_;
+  u32 streams_;
+  u32 stream_tiles_;
 };
 
 ST_DEVICE void schedule(const ScheduleParams& params) {

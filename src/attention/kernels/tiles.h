@@ -8,27 +8,34 @@
 
 namespace sparsetile::attn {
 
-inline constexpr int kConsumers = kTileQueries / device::kSlabRows;
-inline constexpr int kConsumerWarps = 4 * kConsumers;
-inline constexpr int kMaxStages = 3;
+inline constexpr int kProducerThreads = 128;
+inline constexpr int kMaxStages = 4;
 inline constexpr int kQueueSteps = 8;
 
-/// A tile of queries, a head and a part of the values, with its addresses worked out.
+/// A tile of queries and a part of the values, with its addresses worked out.
 struct Item {
-  // Offsets of the first results.
+  // Offsets of the first results: in Results, or if it is `split` in Partials.
   i64 out;
   i64 lse;
-  float sink;
   // As in QueryTile.
   i32 sequence;
   i32 batch;
   i32 position;
   i32 row;
-  i32 rows;
   i32 key_row;
   i32 head;
+  i32 past;
+  Packing packing;
+  i32 first_row;  // of the sequence, in q
+  i32 rows;       // of the tile, that have a query
   i32 kv_head;
   i32 column;  // the part's first
+  // Of e4m3 pages. Keys take their scale's sign as they are widened, so `k_scale` is positive.
+  float k_scale;
+  float v_scale;
+  bool negates_keys;
+  bool split;
+  bool reads_once;
 };
 
 /// One tile of keys of an item.
@@ -36,19 +43,23 @@ struct Step {
   static constexpr u32 kFirst = 1;   // of its item
   static constexpr u32 kBlocks = 2;  // not all of its blocks are full
   static constexpr u32 kEdge = 4;    // `count`, `behind` or `ahead` hides a pair
-  static constexpr u32 kMasked = kBlocks | kEdge;
-  static constexpr u32 kStop = 8;  // no step: the work has ended
+  static constexpr u32 kHoles = 8;   // some of its keys have no page
+  static constexpr u32 kMasked = kBlocks | kEdge | kHoles;
+  static constexpr u32 kFew = 16;   // with kFirst: the item's rows fit one slab
+  static constexpr u32 kStop = 32;  // no step: the work has ended
 
   Item item;
   u32 flags;
   i32 key;    // the first, in its sequence
   i32 count;  // of keys; 0 in the only step of an item that sees none
-  // Row r of the tile sees the step's keys from r + behind up to, not including, r + ahead.
+  // Query i of the tile sees the step's keys from i + behind up to, not including, i + ahead.
   i32 behind;
   i32 ahead;
-  // A byte for each consumer warp, with a bit for each column of mask blocks in the step.
+  // A byte for each strip of 16 rows, with a bit for each column of mask blocks in the step.
   u64 visited;
   u64 full;
+  /// With kHoles: the slots that have a page, for each of the four lanes that share a row.
+  u32 present[4];
 };
 
 struct Control {
@@ -56,8 +67,16 @@ struct Control {
   device::PipelineBarriers<kMaxStages> queries;
   device::PipelineBarriers<kMaxStages> keys;
   device::PipelineBarriers<kMaxStages> values;
+  // Take the place of `keys.full` and `values.full` for a loader whose tiles are then converted.
+  u64 landed_keys[kMaxStages];
+  u64 landed_values[kMaxStages];
   Step steps[kQueueSteps];
-  Item planned;  // the planner's own
+  // The planner's own.
+  i32 section;
+  u32 items_before;  // that section's
+  i64 block_row;     // where the lists hold the first row of the tile's sequence
+  QueryTile tile;
+  Item planned;
 };
 
 struct Tiles {
@@ -67,10 +86,13 @@ struct Tiles {
   int query_stages;
   int key_stages;
   int value_stages;
+  int rows = kMostTileRows;  // of queries
+  int warps = 8;             // consumers, which share out the strips of 16 rows
 
+  constexpr int threads() const { return kProducerThreads + 32 * warps; }
   constexpr int depth_slabs() const { return ceil_div(depth, device::kSlabColumns); }
   constexpr int width_slabs() const { return width / device::kSlabColumns; }
-  constexpr int query_bytes() const { return depth_slabs() * kTileQueries * device::kSlabRowBytes; }
+  constexpr int query_bytes() const { return depth_slabs() * rows * device::kSlabRowBytes; }
   constexpr int key_bytes() const { return depth_slabs() * keys * device::kSlabRowBytes; }
   constexpr int value_bytes() const { return width_slabs() * keys * device::kSlabRowBytes; }
 
@@ -78,7 +100,7 @@ struct Tiles {
   constexpr int keys_at() const { return query_stages * query_bytes(); }
   constexpr int values_at() const { return keys_at() + key_stages * key_bytes(); }
   constexpr int staging_at() const { return values_at() + value_stages * value_bytes(); }
-  constexpr int control_at() const { return staging_at() + kConsumers * device::kSlabBytes; }
+  constexpr int control_at() const { return staging_at() + warps * 16 * device::kSlabRowBytes; }
   constexpr int shared_bytes() const { return control_at() + static_cast<int>(sizeof(Control)); }
 };
 

@@ -1,0 +1,196 @@
+#pragma once
+
+// The converter warps: they widen e4m3 tiles and rotate keys, in place. A lane owns whole rows, so
+// no lane waits for another, and the swizzle keeps the lanes in different banks.
+
+#include "attention/kernels/block.cuh"
+#include "device/dequantise.cuh"
+#include "mask/kernels/numbers.h"
+
+namespace sparsetile::attn {
+
+inline constexpr int kConverters = 2;
+
+/// One row of a tile of keys or values.
+template <class Block>
+class TileRow {
+ public:
+  ST_DEVICE TileRow(u32 buffer, int row) : first_(buffer + piece_offset(row, 0)) {}
+
+  /// The `index`th 16 bytes, counted across the slabs.
+  ST_DEVICE Words4& piece(u32 index) const {
+    constexpr u32 kPitch = Block::kKeys * kSlabRowBytes;
+    return *reinterpret_cast<Words4*>(
+        Block::at((first_ ^ index % kPieces * kPieceBytes) + index / kPieces * kPitch));
+  }
+
+  ST_DEVICE u16& number(u32 column) const {
+    return reinterpret_cast<u16*>(&piece(column / kPieceColumns))[column % kPieceColumns];
+  }
+
+  /// Each slab is made from half a row of the slab where its numbers landed.
+  template <int kSlabs>
+  ST_DEVICE void widen(bool negates) const {
+    using Landed = Landing<Block::kKeys, kSlabs, true>;
+    ST_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int first =
+          Landed::offset(slab / 2) / Landed::kPitch * kPieces + slab % 2 * kPieces / 2;
+      Words4 landed[kPieces / 2];
+      ST_UNROLL
+      for (int i = 0; i < kPieces / 2; ++i) landed[i] = piece(first + i);
+      ST_UNROLL
+      for (int i = 0; i < kPieces; ++i) {
+        const u32* words = landed[i / 2].word + i % 2 * 2;
+        piece(slab * kPieces + i) = widened(words[0], words[1], negates);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPieces = kSlabRowBytes / kPieceBytes;
+
+  /// Eight numbers, exactly.
+  ST_DEVICE static Words4 widened(u32 low, u32 high, bool negates) {
+    if constexpr (Block::kType == Half::kBFloat16) {
+      return dequantise<Half::kBFloat16, SimpleScale>(low, high,
+                                                      SimpleScale::prepare(negates ? -1 : 1));
+    } else {
+      const u32 signs = negates ? 0x80808080 : 0;
+      const auto pair = [&](u32 word, int shift) {
+        return ptx::widen_e4m3(static_cast<u16>((word ^ signs) >> shift));
+      };
+      return {{pair(low, 0), pair(low, 16), pair(high, 0), pair(high, 16)}};
+    }
+  }
+
+  u32 first_;
+};
+
+/// The rotary embedding of one key.
+template <class Block>
+class KeyRotor {
+ public:
+  ST_DEVICE KeyRotor(const Rotation& rotation, const Step& step, int key)
+      : rotation_(rotation),
+        frequencies_(address_of<const float>(rotation.frequencies, step.item.sequence)),
+        place_(static_cast<float>(place_of(step.item, step.key + key))) {}
+
+  /// Whole pieces as far as they go, and then a pair at a time.
+  ST_DEVICE void rotate(const TileRow<Block>& row) const {
+    const int pairs = rotation_.pairs;
+    int pair = 0;
+    if (rotation_.interleaved) {
+      ST_NO_UNROLL
+      for (; pair + kPieceWords <= pairs; pair += kPieceWords) {
+        rotate_neighbours(row.piece(pair / kPieceWords), pair);
+      }
+    } else if (pairs % kPieceColumns == 0) {
+      ST_NO_UNROLL
+      for (; pair < pairs; pair += kPieceColumns) {
+        rotate_halves(row.piece(pair / kPieceColumns), row.piece((pair + pairs) / kPieceColumns),
+                      pair);
+      }
+    }
+    ST_NO_UNROLL
+    for (; pair < pairs; ++pair) {
+      u16& x = row.number(rotation_.interleaved ? 2 * pair : pair);
+      u16& y = row.number(rotation_.interleaved ? 2 * pair + 1 : pair + pairs);
+      const Point point = turned(x, y, pair);
+      const u32 both = ptx::pack<kType>(point.x, point.y);
+      x = static_cast<u16>(both);
+      y = static_cast<u16>(both >> 16);
+    }
+  }
+
+ private:
+  static constexpr Half kType = Block::kType;
+  static constexpr int kPieceWords = kPieceColumns / 2;
+
+  struct Point {
+    float x;
+    float y;
+  };
+
+  ST_DEVICE i64 place_of(const Item& item, int key) const {
+    if (rotation_.positions.data != nullptr && key >= item.past) {
+      return *address_of<const i32>(rotation_.positions, item.first_row + (key - item.past));
+    }
+    const i32 sinks = *address_of<const i32>(rotation_.places, item.sequence, 0);
+    const i64 shift = *address_of<const i32>(rotation_.places, item.sequence, 1);
+    return key < sinks ? key : key - shift;
+  }
+
+  /// Takes the numbers in the low halves of its arguments.
+  ST_DEVICE Point turned(u32 x_bits, u32 y_bits, int pair) const {
+    const float angle = place_ * frequencies_[pair * rotation_.frequencies.strides[1]];
+    const float cosine = mask::cosine(angle) * rotation_.factor;
+    const float sine = mask::sine(angle) * rotation_.factor;
+    const float x = ptx::widen<kType>(static_cast<u16>(x_bits));
+    const float y = ptx::widen<kType>(static_cast<u16>(y_bits));
+    return {ptx::fma(x, cosine, -y * sine), ptx::fma(x, sine, y * cosine)};
+  }
+
+  ST_DEVICE void rotate_neighbours(Words4& piece, int first_pair) const {
+    Words4 words = piece;
+    ST_UNROLL
+    for (int i = 0; i < kPieceWords; ++i) {
+      const Point point = turned(words.word[i], words.word[i] >> 16, first_pair + i);
+      words.word[i] = ptx::pack<kType>(point.x, point.y);
+    }
+    piece = words;
+  }
+
+  ST_DEVICE void rotate_halves(Words4& x_piece, Words4& y_piece, int first_pair) const {
+    Words4 x = x_piece;
+    Words4 y = y_piece;
+    ST_UNROLL
+    for (int i = 0; i < kPieceWords; ++i) {
+      const Point low = turned(x.word[i], y.word[i], first_pair + 2 * i);
+      const Point high = turned(x.word[i] >> 16, y.word[i] >> 16, first_pair + 2 * i + 1);
+      x.word[i] = ptx::pack<kType>(low.x, high.x);
+      y.word[i] = ptx::pack<kType>(low.y, high.y);
+    }
+    x_piece = x;
+    y_piece = y;
+  }
+
+  const Rotation& rotation_;
+  const float* frequencies_;
+  float place_;
+};
+
+/// Waits for a tile to land, has `convert(key)` change each of this lane's rows, and publishes it.
+template <class Block, class Ring, class Convert>
+ST_DEVICE void convert_tile(const Ring& landed, const Ring& ring, u32 number, Convert convert) {
+  constexpr int kThreads = kConverters * kWarpThreads;
+  landed.wait(number);
+  ST_NO_UNROLL
+  for (int key = ptx::thread_index() % kThreads; key < Block::kKeys; key += kThreads) {
+    convert(key);
+  }
+  if constexpr (kIsHopper) ptx::fence_async_proxy();
+  ring.publish(number);
+}
+
+template <class Block>
+ST_DEVICE void convert_steps(const AttentionParams& params) {
+  for (u32 number = 0; !(Block::await_step(number) & Step::kStop); ++number) {
+    const Step& step = Block::entry(number);
+    convert_tile<Block>(Block::landing_keys(), Block::keys(), number, [&](int key) {
+      const TileRow<Block> row(Block::key_buffer(number), key);
+      if constexpr (Block::kWidens) row.template widen<Block::kDepthSlabs>(step.item.negates_keys);
+      if constexpr (Block::kRotates) {
+        if (key < step.count) KeyRotor<Block>(params.rotation, step, key).rotate(row);
+      }
+    });
+    if constexpr (Block::kWidens) {
+      convert_tile<Block>(Block::landing_values(), Block::values(), number, [&](int key) {
+        TileRow<Block>(Block::value_buffer(number), key).template widen<Block::kWidthSlabs>(false);
+      });
+    }
+    Block::queue().release(number);
+  }
+}
+
+}  // namespace sparsetile::attn
