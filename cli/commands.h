@@ -46,6 +46,10 @@ struct SelectTokensFlags {
   std::int64_t page_size = 0;
 };
 
+struct ReduceRowsFlags {
+  std::optional<std::int64_t> max_sms;
+};
+
 /// The benchmark's cases, separated by commas.
 std::string case_names();
 
@@ -55,6 +59,7 @@ void run_sparse_mla(const RunOptions& options, const SparseMlaFlags& flags, Devi
 void run_attention(const RunOptions& options, const AttentionFlags& flags, DeviceChoice device);
 void run_select_tokens(const RunOptions& options, const SelectTokensFlags& flags,
                        DeviceChoice device);
+void run_reduce_rows(const RunOptions& options, const ReduceRowsFlags& flags, DeviceChoice device);
 void print_info();
 void precompile_kernels(const std::string& architecture);
 

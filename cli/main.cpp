@@ -76,6 +76,7 @@ struct Flags {
   SparseMlaFlags sparse_mla;
   AttentionFlags attention;
   SelectTokensFlags select_tokens;
+  ReduceRowsFlags reduce_rows;
   std::string architecture;
 };
 
@@ -204,6 +205,15 @@ void add_select_tokens(CLI::App& run, Flags& flags) {
              "The tokens in a page, for FP8 pages of shape [num_pages, bytes]");
 }
 
+void add_reduce_rows(CLI::App& run, Flags& flags) {
+  CLI::App& command =
+      add_operation(run, "reduce-rows", "rows, sources [weights, bias] -> out", flags,
+                    [&] { run_reduce_rows(flags.run, flags.reduce_rows, flags.device); });
+  add_number(command, "--max-sms", flags.reduce_rows.max_sms, kOne,
+             std::numeric_limits<std::int64_t>::max(),
+             "The most multiprocessors to occupy (default: all)");
+}
+
 /// Has a missing or unknown subcommand refused with the names of those that exist.
 void require_subcommand(CLI::App& parent, const std::string& noun) {
   parent.require_subcommand(0, 1);
@@ -236,6 +246,7 @@ int parse_and_run(int argc, char** argv) {
   add_sparse_mla(run, flags);
   add_attention(run, flags);
   add_select_tokens(run, flags);
+  add_reduce_rows(run, flags);
   require_subcommand(run, "operation");
   add_bench(app, flags);
   app.add_subcommand("info", "Say which back ends work here")->callback(print_info);

@@ -22,8 +22,9 @@ constexpr const char* kTableRow = "{:<19} {:>11} {:>7} {:>7}  {:<31} {:<6} {}\n"
 
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
-  for (const std::vector<Case>& family : {prefill_cases(), decode_cases(), selection_cases(),
-                                          attention_cases(), mask_cases(), paged_cases()}) {
+  for (const std::vector<Case>& family :
+       {prefill_cases(), decode_cases(), selection_cases(), attention_cases(), mask_cases(),
+        reduce_rows_cases(), paged_cases()}) {
     cases.insert(cases.end(), family.begin(), family.end());
   }
   return cases;

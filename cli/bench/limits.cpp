@@ -18,6 +18,7 @@ std::optional<CardRates> rates_of(std::string_view card_name) {
                    .copied_bytes = 3.02e12,
                    .read_bytes = 3.11e12,
                    .gathered_bytes = {7.5e12, 4.9e12, 3.7e12},
+                   .multiprocessor_bytes = 140e9,
                    .empty_graph_seconds = 4.6e-6};
 }
 

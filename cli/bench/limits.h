@@ -24,6 +24,8 @@ struct CardRates {
   double read_bytes = 0;
   /// Random 1,152-byte rows gathered into shared memory from 32K, 64K and 128K rows.
   double gathered_bytes[3] = {};
+  /// What one multiprocessor streams, at four reads to a write, while most others are idle.
+  double multiprocessor_bytes = 0;
   double empty_graph_seconds = 0;
 
   /// The rate of gathering random rows from a table of that size.

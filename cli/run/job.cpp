@@ -24,6 +24,7 @@ DType floating_dtype(const io::StoredTensor& stored) {
 DType common_dtype(const Inputs& inputs, const std::vector<std::string>& names) {
   DType common = floating_dtype(inputs.get(names.front()));
   for (const std::string& name : names) {
+    if (!inputs.has(name)) continue;
     const io::StoredTensor& stored = inputs.get(name);
     if (stored.type.is_integer() && stored.type.bytes == 1) continue;
     if (floating_dtype(stored) != common) common = DType::kFloat32;

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sparsetile import masks
+from sparsetile import masks, moe
 from sparsetile._attention import attention
 from sparsetile._block_mask import BlockMask, block_mask
 from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
@@ -35,6 +35,7 @@ __all__ = [
     "maximum",
     "merge_states",
     "minimum",
+    "moe",
     "precompile",
     "select_tokens",
     "set_threads",

@@ -18,6 +18,7 @@ from sparsetile._merge import MERGE_STATES
 from sparsetile._mla import DENSE_MLA, SPARSE_MLA
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 from sparsetile._pages import READ_PAGES, WRITE_PAGES
+from sparsetile.moe._reduce import REDUCE_ROWS
 
 _library = torch.library.Library("sparsetile", "DEF")
 
@@ -50,6 +51,7 @@ _define(READ_PAGES, f"Tensor(a!) out, {_PAGES}")
 _define(INDEX_SCORES, f"Tensor(a!) out, {_PAGES}, bool fill_outside")
 _define(SELECT_TOKENS, f"Tensor(a!) out, {_PAGES}, SymInt top_k")
 _define(TOP_K, "Tensor(a!) out, SymInt k")
+_define(REDUCE_ROWS, "Tensor(a!) out, SymInt? max_sms")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
 _define(
     ATTENTION,

@@ -1,0 +1,5 @@
+"""Expert parallelism."""
+
+from sparsetile.moe._reduce import reduce_rows
+
+__all__ = ["reduce_rows"]
