@@ -23,8 +23,8 @@ target_link_libraries(sparsetile_internal INTERFACE
   fmt::fmt xxHash::header_only hwy::header_only OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json
   Threads::Threads ${CMAKE_DL_LIBS})
 
-# The bottom layer calls the driver and NVRTC. The host model links all the rest, and replaces it.
-set(cuda_pattern "^(gpu/cuda/|runtime\\.cpp$)")
+# The bottom layer calls the driver, NVRTC and NCCL. The host model links the rest, and replaces it.
+set(cuda_pattern "^(gpu/cuda/|moe/transports/cuda/|runtime\\.cpp$)")
 set(cuda_sources ${sources})
 list(FILTER cuda_sources INCLUDE REGEX ${cuda_pattern})
 list(FILTER sources EXCLUDE REGEX ${cuda_pattern})

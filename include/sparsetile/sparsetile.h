@@ -7,6 +7,7 @@
 #include "sparsetile/mask.h"
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
+#include "sparsetile/moe_mpi.h"
 #include "sparsetile/pages.h"
 #include "sparsetile/reduce_rows.h"
 #include "sparsetile/runtime.h"

@@ -20,7 +20,7 @@ set_property(SOURCE compiler.cpp PROPERTY COMPILE_DEFINITIONS
 # The library on a pretend card. Only kernels are instrumented: the model checks its own ranges.
 add_library(sparsetile_model OBJECT
   backtrace.cpp block.cpp card.cpp compiler.cpp copies.cpp fiber.cpp matrices.cpp scheduler.cpp
-  peers.cpp staging.cpp synchronization.cpp)
+  peers.cpp staging.cpp synchronization.cpp transport.cpp)
 target_include_directories(sparsetile_model PRIVATE include INTERFACE .)
 target_compile_options(sparsetile_model PRIVATE -O3 -fno-strict-aliasing)
 target_link_libraries(sparsetile_model PUBLIC sparsetile_internal Boost::context)

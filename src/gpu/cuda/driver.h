@@ -36,6 +36,11 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+/// Names an allocation for another process.
+struct MemoryHandle {
+  char bytes[64] = {};
+};
+
 /// The name and meaning of a driver's status.
 std::string describe_status(void* library, int status);
 
@@ -95,6 +100,11 @@ struct Driver {
   DriverCall<void*, const void*, std::size_t, Handle> download{library, "cuMemcpyDtoHAsync_v2"};
   DriverCall<void*, unsigned char, std::size_t, Handle> set_bytes{library, "cuMemsetD8Async"};
   DriverCall<void*, unsigned, std::size_t, Handle> set_words{library, "cuMemsetD32Async"};
+
+  DriverCall<MemoryHandle*, void*> make_memory_handle{library, "cuIpcGetMemHandle"};
+  DriverCall<void**, MemoryHandle, unsigned> open_memory_handle{library, "cuIpcOpenMemHandle_v2"};
+  DriverCall<void*> close_memory_handle{library, "cuIpcCloseMemHandle"};
+  DriverCall<Handle, void*, std::uint32_t, unsigned> write_word{library, "cuStreamWriteValue32_v2"};
 
   DriverCall<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
   DriverCall<Handle> synchronize_stream{library, "cuStreamSynchronize"};

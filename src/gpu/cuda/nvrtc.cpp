@@ -15,31 +15,6 @@ namespace fs = std::filesystem;
 constexpr int kNewestCudaMajor = 13;
 constexpr int kOpenMode = RTLD_NOW | RTLD_LOCAL;
 
-/// The Python package folders that hold this program or a library that it has loaded: ours,
-/// PyTorch's and so on. NVIDIA's wheels lie in the same folders.
-std::vector<fs::path> package_folders() {
-  std::error_code ignored;
-  std::vector<fs::path> binaries{fs::read_symlink("/proc/self/exe", ignored)};
-  dl_iterate_phdr(
-      [](dl_phdr_info* loaded, std::size_t, void* list) {
-        static_cast<std::vector<fs::path>*>(list)->emplace_back(loaded->dlpi_name);
-        return 0;
-      },
-      &binaries);
-
-  std::vector<fs::path> folders;
-  for (fs::path path : binaries) {
-    for (; path.has_relative_path(); path = path.parent_path()) {
-      const bool holds_packages =
-          path.filename() == "site-packages" || path.filename() == "dist-packages";
-      if (holds_packages && std::find(folders.begin(), folders.end(), path) == folders.end()) {
-        folders.push_back(path);
-      }
-    }
-  }
-  return folders;
-}
-
 /// Where one major version may be, in order of preference.
 std::vector<fs::path> candidates(int major) {
   const std::string file = fmt::format("libnvrtc.so.{}", major);

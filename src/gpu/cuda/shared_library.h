@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <string>
+#include <vector>
 
 #include "core/errors.h"
 
@@ -35,5 +37,9 @@ inline std::string loader_error() {
   const char* message = dlerror();
   return message == nullptr ? "no reason given" : message;
 }
+
+/// The Python package folders that hold this program or a library that it has loaded: ours,
+/// PyTorch's and so on. NVIDIA's wheels lie in the same folders.
+std::vector<std::filesystem::path> package_folders();
 
 }  // namespace sparsetile::gpu
