@@ -171,7 +171,8 @@ void add_sparse_mla(CLI::App& run, Flags& flags) {
 void add_attention(CLI::App& run, Flags& flags) {
   CLI::App& command = add_operation(
       run, "attention",
-      "q, k, v [q_starts, kv_starts, kv_lengths, q_offset, sink, documents, blocks] -> out, lse",
+      "q, k, v [q_starts, kv_starts, block_table, kv_lengths, k_scale, v_scale, q_offset, sink, "
+      "documents, blocks] -> out, lse",
       flags, [&] { run_attention(flags.run, flags.attention, flags.device); });
   AttentionOptions& options = flags.attention.options;
   using Float = std::numeric_limits<float>;

@@ -1,4 +1,4 @@
-"""Attention under block masks, and a decode step. PyTorch gets head-major tensors."""
+"""Attention under block masks, and steps of a decoder. PyTorch gets head-major tensors."""
 
 from __future__ import annotations
 
@@ -158,6 +158,64 @@ def decode(batch: int = 16, keys: int = 4096, kv_heads: int = 8) -> Contest:
     )
 
 
+def paged(batch: int, queries: int, keys: int, kv_heads: int = 8, page_size: int = 16) -> Contest:
+    """A causal step over shuffled pages: token-major for us, head-major for PyTorch."""
+    torch.manual_seed(0)
+    pages = batch * keys // page_size
+    q = torch.randn(batch, queries, kv_heads * GROUP, HEAD_DIM).bfloat16().float()
+    k, v = (torch.randn(pages, page_size, kv_heads, HEAD_DIM).bfloat16().float() for _ in "kv")
+    table = torch.randperm(pages).view(batch, -1)
+    options = {"block_table": table, "kv_lengths": torch.full((batch,), keys), "causal": True}
+
+    def ours(dtype: torch.dtype) -> Callable[[], Tensor]:
+        arrays = [x.to(dtype) for x in (q, k, v)]
+        return lambda: st.attention(*arrays, **options)[0].flatten(0, 1)
+
+    pools = [x.permute(2, 0, 1, 3).contiguous() for x in (k, v)]
+    gathered = torch.empty(2, 1, kv_heads, keys, HEAD_DIM)
+    # A group's heads count as queries, which spares PyTorch repeating the keys.
+    grouped = q.unflatten(2, (kv_heads, GROUP)).transpose(1, 2).flatten(2, 3)
+    position = torch.arange(keys - queries, keys).repeat_interleave(GROUP)
+    bias = torch.where(position[:, None] >= torch.arange(keys), 0.0, -math.inf)
+
+    def matmul(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None) -> Tensor:
+        logits = q * HEAD_DIM**-0.5 @ k.mT
+        return (logits if attn_mask is None else logits.add_(attn_mask)).softmax(-1) @ v
+
+    def form(attend: Callable[..., Tensor], heads: int, size: int) -> Parts:
+        """Gathers `heads` heads of a sequence at a time, for chunks of `size` queries."""
+        for b in range(batch):
+            out = torch.empty(queries, kv_heads, GROUP, HEAD_DIM)
+            for some in chunks(kv_heads, heads):
+                for pool, to in zip(pools, gathered, strict=True):
+                    for head in range(heads):
+                        target = to[0, head].view(-1, page_size, HEAD_DIM)
+                        torch.index_select(pool[some.start + head], 0, table[b], out=target)
+                for run in chunks(queries, size):
+                    rows, seen = (
+                        slice(run.start * GROUP, run.stop * GROUP),
+                        keys - queries + run.stop,
+                    )
+                    mask = bias[rows, :seen] if queries > 1 else None
+                    part = attend(
+                        grouped[b, None, some, rows], *gathered[:, :, :heads, :seen], mask
+                    )
+                    out[run, some] = part[0].unflatten(1, (-1, GROUP)).transpose(0, 1)
+            yield (b + 1) / batch, out.flatten(1, 2)
+
+    forms: dict[str, Form] = {
+        f"gather {heads} of {kv_heads} heads, then {name}": partial(form, attend, heads, 256)
+        for heads in (1, kv_heads)
+        for name, attend in (("sdpa", sdpa), ("matmul", matmul))
+    }
+    pairs = queries * (keys - queries) + queries * (queries + 1) // 2
+    return Contest(
+        flops=batch * kv_heads * GROUP * pairs * PAIR_FLOPS,
+        ours={"bfloat16": ours(torch.bfloat16), "float32": ours(torch.float32)},
+        forms=forms,
+    )
+
+
 CASES: dict[str, Callable[[], Contest]] = {
     "attn-full": full,
     "attn-causal": partial(masked, lambda _b, _h, q, kv: q >= kv, [TOKENS]),
@@ -166,4 +224,8 @@ CASES: dict[str, Callable[[], Contest]] = {
     "attn-prefix": partial(masked, lambda _b, _h, q, kv: (q >= kv) | (kv < 2048)),
     "attn-random": random_blocks,
     "attn-decode": decode,
+    "paged-decode": partial(paged, 8, 1, 4096),
+    "paged-draft": partial(paged, 8, 4, 4096),
+    "paged-long": partial(paged, 1, 1, 32768),
+    "paged-prefill": partial(paged, 1, 1024, 4096, kv_heads=KV_HEADS),
 }

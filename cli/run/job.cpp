@@ -19,14 +19,15 @@ DType floating_dtype(const io::StoredTensor& stored) {
   return *stored.type.nearest_dtype();
 }
 
-/// The type that the values share, or else float32, which holds any mix. FP8 pages may come as
-/// integers of one byte, which have no say.
+/// The type that the values share, or else float32, which holds any mix. FP8 pages, which may
+/// come as integers of one byte, have no say.
 DType common_dtype(const Inputs& inputs, const std::vector<std::string>& names) {
   DType common = floating_dtype(inputs.get(names.front()));
   for (const std::string& name : names) {
     if (!inputs.has(name)) continue;
     const io::StoredTensor& stored = inputs.get(name);
     if (stored.type.is_integer() && stored.type.bytes == 1) continue;
+    if (inputs.has("block_table") && floating_dtype(stored) == DType::kFloat8E4M3) continue;
     if (floating_dtype(stored) != common) common = DType::kFloat32;
   }
   return common;

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cli_arrays import OUTPUT, load_output, save_npy
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16, finfo, float8_e4m3fn
 
 RUN = ("run", "attention", "-o", OUTPUT)
 
@@ -59,6 +59,22 @@ def test_ragged_float32(cli):
         q, k, v = tensors["q"][rows], tensors["k"][keys], tensors["v"][keys]
         visible = np.tri(len(q), len(k), 1, dtype=bool)
         check_sequence(result["out"][rows], result["lse"][rows], q, k, v, visible)
+
+
+@pytest.mark.parametrize("stored", [bfloat16, float8_e4m3fn, np.uint8])
+def test_pages(cli, device, stored):
+    q = make_inputs(3, 0, batch=(1,))["q"]
+    pools = make_inputs(0, 16, batch=(4,), dtype=float8_e4m3fn if stored == np.uint8 else stored)
+    tensors = {name: pools[name].view(stored) for name in "kv"}
+    tensors |= {"q": q, "block_table": np.array([[3, 0, 2]]), "kv_lengths": np.array([40])}
+    scale = 1 if stored == bfloat16 else 0.5
+    if scale != 1:
+        tensors |= {"k_scale": np.array(scale), "v_scale": np.full(2, scale, np.float32)}
+    cli.succeed(*RUN, *save_npy(tensors), "--causal", "--device", device)
+    result = load_output()
+    assert result["out"].dtype == bfloat16
+    k, v = (np.concatenate(pools[x][[3, 0, 2]])[:40].astype(np.float64) * scale for x in "kv")
+    check_sequence(result["out"][0], result["lse"][0], q[0], k, v, np.tri(3, 40, 37, dtype=bool))
 
 
 @pytest.mark.parametrize("names", [["blocks"], ["documents"], ["blocks", "documents"]])
