@@ -16,14 +16,6 @@ namespace {
 constexpr std::string_view kOperation = "attention";
 constexpr std::int64_t kMaxItems = std::int64_t{1} << 30;
 
-constexpr int kSharedBytes = 227 * 1024;
-/// Of a consumer thread's registers, those that fragments may take.
-constexpr int kFragmentRegisters = 192;
-constexpr int kDepthMultiple = 32;
-constexpr int kMaxWidth = 256;
-constexpr int kMostKeys = 128;
-constexpr int kFewestKeys = 32;
-
 /// The keys and values that are in use together should stay in L2.
 constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
 /// Sorting evens out the blocks' work only if each draws several items of a section.
@@ -38,13 +30,6 @@ constexpr std::int64_t kSharedRunBytes = 32 << 10;
 constexpr std::int64_t kMostSplitRounds = 4;
 constexpr std::int64_t kPartialBytes = std::int64_t{40} << 20;
 constexpr std::int64_t kJoinBlocksPerMultiprocessor = 2;
-
-/// For out and the scores in float32, and two steps' weights in 16 bits.
-int fragment_registers(const Tiles& tiles) { return tiles.width / 2 + tiles.keys; }
-
-bool fits(const Tiles& tiles) {
-  return tiles.shared_bytes() <= kSharedBytes && fragment_registers(tiles) <= kFragmentRegisters;
-}
 
 bool fits_copy_engine(const Tensor& tensor, int rows) {
   if (tensor.shape[1] == 0 || !gpu::fits_tensor_map(tensor)) return false;
@@ -70,19 +55,25 @@ int plan_box_keys(const Problem& problem, const Tiles& tiles) {
   return static_cast<int>(std::gcd<std::int64_t>(problem.page_size(), tiles.keys));
 }
 
-Variant variant_of(const Problem& problem, const Plan& plan) {
-  const bool aligned_keys = plan.box_keys >= kFewestBoxKeys &&
-                            fits_copy_engine(problem.k, plan.box_keys) &&
-                            fits_copy_engine(problem.v, plan.box_keys);
+/// All but the loaders, which depend on the tiles.
+Variant variant_of(const Problem& problem, const gpu::DeviceFacts& facts) {
   const Scaling plain = problem.scale > 0 ? Scaling::kPositive : Scaling::kAnySign;
   return {.dtype = problem.q.dtype,
           .head_dim = static_cast<int>(problem.head_dim()),
           .value_dim = static_cast<int>(problem.value_dim()),
-          .aligned_queries = aligned_keys && fits_copy_engine(problem.q, plan.tiles.rows),
-          .aligned_keys = aligned_keys,
           .scaling = problem.softcap != 0 ? Scaling::kSoftcap : plain,
           .e4m3 = problem.k.dtype == DType::kFloat8E4M3,
-          .rotated = problem.rotation.has_value()};
+          .rotated = problem.rotation.has_value(),
+          .architecture = facts.architecture,
+          .shared_bytes = facts.shared_bytes};
+}
+
+void choose_loaders(const Problem& problem, Plan& plan) {
+  Variant& variant = plan.variant;
+  variant.aligned_keys = variant.architecture == gpu::kHopper && plan.box_keys >= kFewestBoxKeys &&
+                         fits_copy_engine(problem.k, plan.box_keys) &&
+                         fits_copy_engine(problem.v, plan.box_keys);
+  variant.aligned_queries = variant.aligned_keys && fits_copy_engine(problem.q, kMostTileRows);
 }
 
 std::int64_t count_streams(const Problem& problem) {
@@ -102,7 +93,7 @@ std::int64_t most_stream_tiles(const Problem& problem, const Plan& plan) {
 
 /// The items that the call would have if every tile were full.
 std::int64_t full_items(const Problem& problem, const Plan& plan) {
-  return problem.q.shape[0] * problem.queries() * problem.heads() / plan.tiles.rows * plan.parts;
+  return problem.q.shape[0] * problem.queries() * problem.heads() / kMostTileRows * plan.parts;
 }
 
 std::int64_t count_sections(const Problem& problem, const Plan& plan, std::int64_t blocks) {
@@ -122,8 +113,10 @@ std::int64_t count_sections(const Problem& problem, const Plan& plan, std::int64
 std::int64_t most_splits(const Problem& problem, const Plan& plan) {
   const std::int64_t keys = problem.window == 0
                                 ? problem.keys()
-                                : std::min(problem.keys(), problem.window + plan.tiles.rows);
-  return ceil_div<std::int64_t>(keys, plan.tiles.keys) / kLeastSplitSteps;
+                                : std::min(problem.keys(), problem.window + kMostTileRows);
+  // The portable kernel's shorter steps must not cost more scratch than Hopper's.
+  const int step_keys = plan.variant.architecture == gpu::kHopper ? plan.tiles.keys : kMostStepKeys;
+  return ceil_div<std::int64_t>(keys, step_keys) / kLeastSplitSteps;
 }
 
 /// Room for as many splits as the scheduler may make, whatever the lengths turn out to be.
@@ -135,7 +128,7 @@ Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t ti
     return {};
   }
   const std::int64_t rows =
-      std::min<std::int64_t>(problem.queries() * plan.packed.heads, plan.tiles.rows);
+      std::min<std::int64_t>(problem.queries() * plan.packed.heads, kMostTileRows);
   const std::int64_t columns = std::int64_t{plan.parts} * plan.tiles.width;
   const std::int64_t slot_bytes = rows * columns * std::int64_t{sizeof(float)};
   const std::int64_t slots =
@@ -177,26 +170,6 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
 
 }  // namespace
 
-Tiles plan_tiles(int head_dim, int value_dim) {
-  const int parts = ceil_div(value_dim, kMaxWidth);
-  Tiles tiles{.depth = round_up(head_dim, kDepthMultiple),
-              .width = round_up(ceil_div(value_dim, parts), device::kSlabColumns),
-              .keys = kMostKeys,
-              .query_stages = 1,
-              .key_stages = 2,
-              .value_stages = 2};
-  while (!fits(tiles) && tiles.keys > kFewestKeys) tiles.keys /= 2;
-  if (!fits(tiles)) tiles.value_stages = 1;
-  if (!fits(tiles)) tiles.key_stages = 1;
-
-  // What room is left goes to deeper rings.
-  for (int* stages : {&tiles.query_stages, &tiles.key_stages, &tiles.value_stages}) {
-    ++*stages;
-    if (!fits(tiles)) --*stages;
-  }
-  return tiles;
-}
-
 Tensor sliding_rows(const Tensor& tensor, int rows) {
   const std::int64_t stride = tensor.shape[1] > 1 ? tensor.strides[1] : device::kPieceBytes;
   Tensor view = with_unit_axis(tensor, 2);
@@ -219,11 +192,12 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   }
   Plan plan;
   const int value_dim = static_cast<int>(problem.value_dim());
-  plan.tiles = plan_tiles(static_cast<int>(problem.head_dim()), value_dim);
-  plan.single = Packing::of(1, plan.tiles.rows);
-  plan.packed = plan_packing(problem, plan.tiles.rows);
+  plan.variant = variant_of(problem, facts);
+  plan.tiles = plan_tiles(plan.variant);
+  plan.single = Packing::of(1, kMostTileRows);
+  plan.packed = plan_packing(problem, kMostTileRows);
   plan.box_keys = plan_box_keys(problem, plan.tiles);
-  plan.variant = variant_of(problem, plan);
+  choose_loaders(problem, plan);
   plan.parts = ceil_div(value_dim, plan.tiles.width);
 
   const std::int64_t streams = count_streams(problem);
@@ -232,7 +206,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
     fail<Unsupported>(kOperation,
                       "q has {} tiles of {} rows for each of {} key heads in its batches, expected "
                       "at most {} in all on the GPU",
-                      stream_tiles, plan.tiles.rows, streams, kMaxItems / plan.parts);
+                      stream_tiles, kMostTileRows, streams, kMaxItems / plan.parts);
   }
   const std::int64_t sections = count_sections(problem, plan, facts.multiprocessors);
   plan.schedule = {sections, kScheduleSharedBytes};

@@ -22,6 +22,9 @@ struct Variant {
   /// As in KeyForm.
   bool e4m3 = false;
   bool rotated = false;
+  /// As in gpu::DeviceFacts. Only Hopper has the copy engine.
+  int architecture = gpu::kHopper;
+  int shared_bytes = gpu::shared_bytes_of(architecture);
 
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
@@ -53,9 +56,9 @@ struct Plan {
   std::size_t workspace_bytes = 0;
 };
 
-/// The one tile planner, for any sizes from 1 to kMaxHeadDim. An item takes `width` columns of the
+/// Tiles for any sizes from 1 to kMaxHeadDim. An item takes `width` columns of the
 /// values, so wider values are cut into parts, each of which works the scores out again.
-Tiles plan_tiles(int head_dim, int value_dim);
+Tiles plan_tiles(const Variant& variant);
 
 /// Throws Unsupported for a call past the GPU's limits.
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);

@@ -13,22 +13,28 @@ namespace {
 
 gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& functions) {
   constexpr std::array kScalings{"kPositive", "kAnySign", "kSoftcap"};
-  const auto loader = [](bool aligned) { return aligned ? "TensorLoader" : "CopyLoader"; };
-  const Tiles tiles = plan_tiles(variant.head_dim, variant.value_dim);
+  const bool hopper = variant.architecture == gpu::kHopper;
+  const auto loader = [&](bool aligned) {
+    return hopper && aligned ? "TensorLoader" : "CopyLoader";
+  };
+  const Tiles tiles = plan_tiles(variant);
   const std::string block = fmt::format(
-      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}}}, attn::Scaling::{}, {}, "
-      "attn::KeyForm{{{}, {}}}>",
+      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}, "
+      "attn::Scaling::{}, {}, attn::KeyForm{{{}, {}}}>",
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", tiles.depth, tiles.width,
-      tiles.keys, tiles.query_stages, tiles.key_stages, tiles.value_stages,
+      tiles.keys, tiles.query_stages, tiles.key_stages, tiles.value_stages, tiles.rows,
+      tiles.holds_queries, tiles.stages_in_queries,
       kScalings.at(static_cast<std::size_t>(variant.scaling)),
       functions.empty() ? "attn::NoFunctions" : "mask::Generated", variant.e4m3, variant.rotated);
-  return {.name = "attention",
-          .header = "attention/kernels/attend.cuh",
-          .function = fmt::format("attn::attend<{}, attn::{}, attn::{}>", block,
-                                  loader(variant.aligned_queries), loader(variant.aligned_keys)),
-          .params = "attn::AttentionParams",
-          .threads = tiles.threads(),
-          .source = functions};
+  return {
+      .name = "attention",
+      .header = hopper ? "attention/kernels/attend.cuh" : "attention/kernels/attend_portable.cuh",
+      .function =
+          fmt::format("attn::{}<{}, attn::{}, attn::{}>", hopper ? "attend" : "attend_portable",
+                      block, loader(variant.aligned_queries), loader(variant.aligned_keys)),
+      .params = "attn::AttentionParams",
+      .threads = tiles.threads(),
+      .source = functions};
 }
 
 }  // namespace
@@ -56,16 +62,23 @@ const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& 
   return of_variant.emplace(functions, make_attend_kernel(variant, functions)).first->second;
 }
 
-std::vector<gpu::KernelSpec> tuned_kernels(int /*architecture*/) {
+std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
   std::vector<gpu::KernelSpec> specs{schedule_kernel(), join_kernel()};
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const auto& [head_dim, value_dim] :
          {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
-      specs.push_back(attend_kernel({dtype, head_dim, value_dim}));
+      specs.push_back(attend_kernel({.dtype = dtype,
+                                     .head_dim = head_dim,
+                                     .value_dim = value_dim,
+                                     .architecture = architecture}));
     }
   }
-  specs.push_back(attend_kernel({.head_dim = 128, .value_dim = 128, .scaling = Scaling::kSoftcap}));
-  specs.push_back(attend_kernel({.head_dim = 128, .value_dim = 128, .e4m3 = true}));
+  specs.push_back(attend_kernel({.head_dim = 128,
+                                 .value_dim = 128,
+                                 .scaling = Scaling::kSoftcap,
+                                 .architecture = architecture}));
+  specs.push_back(attend_kernel(
+      {.head_dim = 128, .value_dim = 128, .e4m3 = true, .architecture = architecture}));
   return specs;
 }
 

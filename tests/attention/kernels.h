@@ -12,7 +12,7 @@ namespace sparsetile::test::attn {
 
 /// The kernels of kKeys and kPagedKeys. Sweeps, and the tests of mask functions, compile their own
 /// as they run.
-inline std::vector<gpu::KernelSpec> kernels() {
+inline std::vector<gpu::KernelSpec> kernels(int architecture) {
   namespace family = sparsetile::attn;
   const auto table = [](DType dtype, const Dims& shape) {
     return Tensor::contiguous(nullptr, dtype, shape);
@@ -31,7 +31,8 @@ inline std::vector<gpu::KernelSpec> kernels() {
         aligned,
         key.softcap ? family::Scaling::kSoftcap : family::Scaling::kPositive,
         key.storage == Storage::kE4m3Pages,
-        key.rotated};
+        key.rotated,
+        architecture};
     specs.push_back(family::attend_kernel(
         variant, key.mask_function
                      ? mask::cuda_source(&masking, key.score_function ? &scoring : nullptr)

@@ -61,7 +61,7 @@ int bytes_needed(const Tiles& t) {
 TEST(AttentionPlan, EveryPairOfHeadSizesFitsTheCard) {
   for (int head_dim = 1; head_dim <= kMaxHeadDim; ++head_dim) {
     for (int value_dim = 1; value_dim <= kMaxHeadDim; ++value_dim) {
-      const Tiles tiles = plan_tiles(head_dim, value_dim);
+      const Tiles tiles = plan_tiles({.head_dim = head_dim, .value_dim = value_dim});
       const bool right =
           runnable(tiles) && tiles.depth >= head_dim && tiles.depth < head_dim + 32 &&
           tiles.shared_bytes() == bytes_needed(tiles) && tiles.shared_bytes() <= kH100.shared_bytes;
@@ -88,7 +88,7 @@ TEST(AttentionPlan, PartsCoverEachColumnOfTheValuesOnce) {
 TEST(AttentionPlan, TunedSizesLoadAheadOfTheirProducts) {
   for (const auto& [head_dim, value_dim] :
        {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
-    const Tiles tiles = plan_tiles(head_dim, value_dim);
+    const Tiles tiles = plan_tiles({.head_dim = head_dim, .value_dim = value_dim});
     EXPECT_EQ(tiles.depth, head_dim);
     EXPECT_EQ(tiles.width, value_dim);
     EXPECT_GE(std::min(tiles.key_stages, tiles.value_stages), 2);

@@ -101,6 +101,16 @@ def test_from_flex_keeps_the_lists(block, device):
     assert_same_bits([st.BlockMask.from_flex(theirs).to_blocks()], [expected])
 
 
+@pytest.mark.parametrize("block", [(256, 128), (256, 64)])
+def test_masks_built_for_flash_attention_4_on_blackwell(block, device):
+    q, k, v = make_qkv(device, 390, 400)
+    function = PAIRS["prefix, bias table"](device)[0]
+    theirs = flex.create_block_mask(function, 2, None, 390, 400, device, block)
+    mask = st.BlockMask.from_flex(theirs)
+    assert mask.block == block
+    assert_as_pytorch(st.attention(q, k, v, mask=mask), q, k, v, function)
+
+
 def test_from_flex_takes_lists_without_a_function():
     counts, columns = torch.tensor([1, 0, 2]).int(), torch.tensor([[2, 0], [1, 1], [3, 0]]).int()
     theirs = flex.BlockMask.from_kv_blocks(

@@ -71,7 +71,7 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   }
   add({indexer::selection_kernel(false)});
   add(indexer::tuned_kernels(architecture));
-  add(attn::kernels());
+  add(attn::kernels(architecture));
   add(merge::tuned_kernels());
   add(moe::reduce_rows_kernels(architecture));
   add({moe::reduce_rows_kernel(DType::kBFloat16, moe::ReducePath::kVectors)});

@@ -13,6 +13,7 @@
 #include "attention/kernels/epilogue.cuh"
 #include "attention/kernels/logits.cuh"
 #include "attention/kernels/producer.cuh"
+#include "attention/kernels/weights.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "mask/kernels/range.h"
 
@@ -29,7 +30,8 @@ class Consumer {
     u32 flags = Block::await_step(step);
     while (!(flags & Step::kStop)) {
       if (flags & leaves) {
-        flags = sit_out(step);
+        take_queries();
+        flags = Block::pass_item(step);
         continue;
       }
       open(step, flags);
@@ -52,21 +54,6 @@ class Consumer {
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
   static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
-
-  /// Passes an item's steps on, and gives the flags of the step after them.
-  ST_DEVICE u32 sit_out(u32& step) {
-    take_queries();
-    u32 flags = 0;
-    while (!(flags & (Step::kFirst | Step::kStop))) {
-      Block::keys().wait(step);
-      Block::keys().release(step);
-      Block::values().wait(step);
-      Block::values().release(step);
-      Block::queue().release(step);
-      flags = Block::await_step(++step);
-    }
-    return flags;
-  }
 
   /// A step that has no sum to queue.
   ST_DEVICE void open(u32 step, u32 flags) {
@@ -167,48 +154,15 @@ class Consumer {
     transform_scores<Block>(scores, params_, Block::entry(step), consumer_warp());
     if (flags & Step::kMasked) hide(scores, visible);
     float unused[2];
-    if (flags & Step::kFirst) rebase(scores, scale_in(step), unused);
+    if (flags & Step::kFirst) raise_references(scores, scale_in(step), softmax_, unused);
   }
 
-  /// Raises the references that the logits have outgrown, and gives the factors for earlier sums.
-  ST_DEVICE void rebase(const Scores& logits, float scale, float (&factors)[2]) {
-    float peaks[4] = {logits[0], logits[1], logits[2], logits[3]};
-    ST_UNROLL
-    for (int i = 4; i < Block::kKeys / 2; ++i) peaks[i % 4] = ptx::max(peaks[i % 4], logits[i]);
-    ST_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float peak = max_over_lanes<1, 4>(ptx::max(peaks[2 * half], peaks[2 * half + 1]));
-      factors[half] = softmax_[half].rebase(peak * scale);
-    }
-  }
-
-  /// Seeks no maximum unless it must: a logit that outgrew its reference shows in the sum.
   ST_DEVICE void weigh(const Scores& logits, float scale) {
-    constexpr float kSafeSum = (1 << static_cast<int>(SoftmaxRow::kSlack)) - 1;
-    float sums[2];
-    exponentiate(logits, scale, sums);
-    if (ptx::ballot(ptx::max(sums[0], sums[1]) > kSafeSum) != 0) {
-      float factors[2];
-      rebase(logits, scale, factors);
+    attn::weigh<kType>(logits, scale, softmax_, next_weights_, [&](const float(&factors)[2]) {
       ptx::wgmma_wait<0>();
       ptx::pin(out_);
       scale_rows(out_, factors);
-      exponentiate(logits, scale, sums);
-    }
-    softmax_[0].sum += sums[0];
-    softmax_[1].sum += sums[1];
-  }
-
-  ST_DEVICE void exponentiate(const Scores& logits, float scale, float (&sums)[2]) {
-    Scores weights;
-    ST_UNROLL
-    for (int i = 0; i < Block::kKeys / 2; ++i) {
-      const int half = i / 2 % 2;
-      weights[i] = ptx::exp2(ptx::fma(logits[i], scale, -softmax_[half].reference));
-      sums[half] = column_slot(i) == 0 ? weights[i] : sums[half] + weights[i];
-    }
-    ST_UNROLL
-    for (int k = 0; k < kKeySteps; ++k) pack_fragment<kType>(next_weights_[k], weights, k);
+    });
   }
 
   /// Without the pin, the compiler merges both sets of registers and serialises the products.

@@ -47,7 +47,9 @@ struct Block {
   static constexpr bool kConverts = kWidens || kRotates;
 
   static constexpr int kRows = kTilesArg.rows;
-  static constexpr int kConsumerWarps = kTilesArg.warps;
+  static constexpr int kConsumerWarps = kTilesArg.warps();
+  static constexpr bool kHoldsQueries = kTilesArg.holds_queries;
+  static constexpr bool kStagesInQueries = kTilesArg.stages_in_queries;
   static constexpr int kDepth = kTilesArg.depth;
   static constexpr int kWidth = kTilesArg.width;
   static constexpr int kKeys = kTilesArg.keys;
@@ -111,6 +113,20 @@ struct Block {
     queue().wait(step);
     return uniform(entry(step).flags);
   }
+
+  /// For a consumer without rows: passes an item's steps on, and gives the next step's flags.
+  ST_DEVICE static u32 pass_item(u32& step) {
+    u32 flags = 0;
+    while (!(flags & (Step::kFirst | Step::kStop))) {
+      keys().wait(step);
+      keys().release(step);
+      values().wait(step);
+      values().release(step);
+      queue().release(step);
+      flags = await_step(++step);
+    }
+    return flags;
+  }
 };
 
 /// Where a tile of `kSlabsArg` slabs lands. A slab of e4m3 numbers has the columns of two, and
@@ -127,6 +143,12 @@ struct Landing {
     return (kE4M3 ? mask::least(2 * slab + 1, kSlabsArg - 1) : slab) * kPitch;
   }
 };
+
+/// The first strip of its tile that an item takes, in a block that holds kRows rows.
+template <int kRows>
+ST_DEVICE int first_strip(const Item& item) {
+  return kRows == kMostTileRows ? 0 : item.first_strip;
+}
 
 /// The row of the tile that a consumer's thread holds in one half of a strip's fragments.
 ST_DEVICE int tile_row(int half, int strip) {

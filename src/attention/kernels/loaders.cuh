@@ -94,7 +94,8 @@ struct CopyLoader {
                                      const Ring& ring, u32 number) {
     const View<4>& view = params.q.view;
     const i64 first = offset_of(view, item.batch, item.row, item.head);
-    load<Landing>(params.q, 0, buffer, ring, number, [&](int row) {
+    load<Landing>(params.q, 0, buffer, ring, number, [&](int held) {
+      const int row = first_strip<Landing::kRows>(item) * kWarpRows + held;
       return row < item.rows ? first + row_offset(view, item.packing, row) : kAbsent;
     });
   }

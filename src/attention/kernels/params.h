@@ -12,6 +12,7 @@
 namespace sparsetile::attn {
 
 inline constexpr int kMostTileRows = 128;
+inline constexpr int kMostStepKeys = 128;
 /// A column of blocks this wide, as a power of two, covers any step.
 inline constexpr int kWholeStepShift = 7;
 inline constexpr int kScheduleThreads = 1024;

@@ -19,7 +19,7 @@ class Planner {
     // Every other role waits for a step before it touches global memory.
     ptx::wait_for_previous_kernel();
     ptx::admit_next_kernel();
-    for (bool first = true; draw(first); first = false) walk();
+    for (bool first = true; draw(first); first = false) walk_slices();
     Block::queue().acquire(step_);
     if (lane_index() == 0) Block::entry(step_).flags = Step::kStop;
     Block::queue().publish(step_);
@@ -103,6 +103,19 @@ class Planner {
       item.v_scale = read(params_.pages.v_scale);
       item.k_scale = ptx::max(ptx::abs(k_scale), kLeastScale);
       item.negates_keys = k_scale < 0;
+    }
+  }
+
+  /// A tile with more rows than a block holds makes several items.
+  ST_DEVICE void walk_slices() {
+    if constexpr (Block::kRows == kMostTileRows) {
+      walk();
+    } else {
+      for (int row = 0; row < planned().rows; row += Block::kRows) {
+        if (lane_index() == 0) planned().first_strip = static_cast<u8>(row / kWarpRows);
+        ptx::sync_warp();
+        walk();
+      }
     }
   }
 
@@ -230,8 +243,8 @@ class Planner {
       const int ahead = tile().position + 1 - key;
       step.key = key;
       step.count = clamp(keys_left, 0, Block::kKeys);
-      step.behind = clamp(ahead - visibility.window, -Block::kRows, Block::kKeys);
-      step.ahead = visibility.causal ? clamp(ahead, -Block::kRows, Block::kKeys) : Block::kKeys;
+      step.behind = clamp(ahead - visibility.window, -kMostTileRows, Block::kKeys);
+      step.ahead = visibility.causal ? clamp(ahead, -kMostTileRows, Block::kKeys) : Block::kKeys;
       step.visited = cover.visited;
       step.full = cover.full;
       // Not from the clamped numbers: ptxas 13.0 gets `clamp(x, 0, n) == n` wrong.

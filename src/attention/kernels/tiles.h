@@ -33,6 +33,7 @@ struct Item {
   // Of e4m3 pages. Keys take their scale's sign as they are widened, so `k_scale` is positive.
   float k_scale;
   float v_scale;
+  u8 first_strip;  // of the tile, where Tiles::rows is less than a tile
   bool negates_keys;
   bool split;
   bool reads_once;
@@ -86,10 +87,16 @@ struct Tiles {
   int query_stages;
   int key_stages;
   int value_stages;
-  int rows = kMostTileRows;  // of queries
-  int warps = 8;             // consumers, which share out the strips of 16 rows
+  /// Of queries in shared memory. With fewer than a tile has, it is taken in several items.
+  int rows = kMostTileRows;
+  /// Whether consumers keep their queries in registers.
+  bool holds_queries = false;
+  /// Whether results are staged where those queries were, which delays the next ones.
+  bool stages_in_queries = false;
 
-  constexpr int threads() const { return kProducerThreads + 32 * warps; }
+  /// Consumers, one for each strip of 16 rows.
+  constexpr int warps() const { return rows / 16; }
+  constexpr int threads() const { return kProducerThreads + 32 * warps(); }
   constexpr int depth_slabs() const { return ceil_div(depth, device::kSlabColumns); }
   constexpr int width_slabs() const { return width / device::kSlabColumns; }
   constexpr int query_bytes() const { return depth_slabs() * rows * device::kSlabRowBytes; }
@@ -99,8 +106,11 @@ struct Tiles {
   // Offsets in shared memory. The queries come first.
   constexpr int keys_at() const { return query_stages * query_bytes(); }
   constexpr int values_at() const { return keys_at() + key_stages * key_bytes(); }
-  constexpr int staging_at() const { return values_at() + value_stages * value_bytes(); }
-  constexpr int control_at() const { return staging_at() + warps * 16 * device::kSlabRowBytes; }
+  constexpr int rings_end() const { return values_at() + value_stages * value_bytes(); }
+  constexpr int staging_at() const { return stages_in_queries ? 0 : rings_end(); }
+  constexpr int control_at() const {
+    return rings_end() + (stages_in_queries ? 0 : rows * device::kSlabRowBytes);
+  }
   constexpr int shared_bytes() const { return control_at() + static_cast<int>(sizeof(Control)); }
 };
 
