@@ -52,7 +52,7 @@ ST_DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
     // The nap keeps a waiting warp from taking the issue slots of those that it waits for.
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        " again: nanosleep.u32 20; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
+        " again: nanosleep.u32 64; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
         " @!p bra again; done: }" ::"r"(barrier),
         "r"(parity)
         : "memory");
