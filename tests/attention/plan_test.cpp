@@ -47,25 +47,31 @@ bool runnable(const Tiles& t) {
   const auto [fewest, most] = std::minmax({t.query_stages, t.key_stages, t.value_stages});
   const bool stages = fewest >= 1 && most <= kMaxStages;
   const bool swizzle_aligned = (t.keys_at() | t.key_bytes() | t.value_bytes()) % 1024 == 0;
-  return widths && stages && swizzle_aligned;
+  const bool staging_is_free = !t.stages_in_queries || (t.holds_queries && t.query_stages == 1);
+  return widths && stages && swizzle_aligned && staging_is_free;
 }
 
-/// From the sizes alone: queries, both rings, a staged slab for each consumer, and the barriers.
+/// From the sizes alone: queries, both rings, 64 staged columns of each row, and the barriers.
 int bytes_needed(const Tiles& t) {
   const int depth = (t.depth + 63) / 64 * 64;
-  const int elements = t.query_stages * 128 * depth +
-                       t.keys * (t.key_stages * depth + t.value_stages * t.width) + 128 * 64;
+  const int elements = t.query_stages * t.rows * depth +
+                       t.keys * (t.key_stages * depth + t.value_stages * t.width) +
+                       (t.stages_in_queries ? 0 : t.rows * 64);
   return 2 * elements + static_cast<int>(sizeof(Control));
 }
 
-TEST(AttentionPlan, EveryPairOfHeadSizesFitsTheCard) {
-  for (int head_dim = 1; head_dim <= kMaxHeadDim; ++head_dim) {
-    for (int value_dim = 1; value_dim <= kMaxHeadDim; ++value_dim) {
-      const Tiles tiles = plan_tiles({.head_dim = head_dim, .value_dim = value_dim});
-      const bool right =
-          runnable(tiles) && tiles.depth >= head_dim && tiles.depth < head_dim + 32 &&
-          tiles.shared_bytes() == bytes_needed(tiles) && tiles.shared_bytes() <= kH100.shared_bytes;
-      ASSERT_TRUE(right) << head_dim << " and " << value_dim;
+TEST(AttentionPlan, EveryPairOfHeadSizesFitsEveryCard) {
+  for (const int card : gpu::kArchitectures) {
+    for (int head_dim = 1; head_dim <= kMaxHeadDim; ++head_dim) {
+      for (int value_dim = 1; value_dim <= kMaxHeadDim; ++value_dim) {
+        const Tiles tiles =
+            plan_tiles({.head_dim = head_dim, .value_dim = value_dim, .architecture = card});
+        const bool right = runnable(tiles) && tiles.depth >= head_dim &&
+                           tiles.depth < head_dim + 32 &&
+                           tiles.shared_bytes() == bytes_needed(tiles) &&
+                           tiles.shared_bytes() <= gpu::shared_bytes_of(card);
+        ASSERT_TRUE(right) << head_dim << " and " << value_dim << " on sm_" << card;
+      }
     }
   }
 }
@@ -88,10 +94,13 @@ TEST(AttentionPlan, PartsCoverEachColumnOfTheValuesOnce) {
 TEST(AttentionPlan, TunedSizesLoadAheadOfTheirProducts) {
   for (const auto& [head_dim, value_dim] :
        {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
-    const Tiles tiles = plan_tiles({.head_dim = head_dim, .value_dim = value_dim});
-    EXPECT_EQ(tiles.depth, head_dim);
-    EXPECT_EQ(tiles.width, value_dim);
-    EXPECT_GE(std::min(tiles.key_stages, tiles.value_stages), 2);
+    for (const int card : gpu::kArchitectures) {
+      const Tiles tiles =
+          plan_tiles({.head_dim = head_dim, .value_dim = value_dim, .architecture = card});
+      EXPECT_EQ(tiles.depth, head_dim);
+      EXPECT_EQ(tiles.width, value_dim);
+      EXPECT_GE(std::min(tiles.key_stages, tiles.value_stages), 2) << head_dim << " on sm_" << card;
+    }
   }
 }
 
@@ -164,6 +173,24 @@ TEST(AttentionPlan, ScratchForSplitsIsBoundedHoweverWideTheTable) {
             plan.workspace_bytes);
   problem.batch_invariant = true;
   EXPECT_EQ(make_plan(problem, kH100).join.blocks, 0);
+}
+
+TEST(AttentionPlan, NoCardTakesMoreScratchThanHopper) {
+  std::vector problems{decode_problem(1, 16, 2048), decode_problem(64, 16, 256),
+                       decode_problem(3, 16, 20)};
+  for (const std::int64_t head_dim : {64, 128, 256, 576}) {
+    for (const std::int64_t tokens : {1, 300, 8192}) {
+      problems.push_back(dense_problem({1, tokens, 1, 128, head_dim, head_dim}));
+      problems.push_back(dense_problem({1, tokens, 2, 1, head_dim, head_dim}));
+    }
+  }
+  for (const Problem& problem : problems) {
+    for (const int card : gpu::kArchitectures) {
+      const Plan plan = make_plan(problem, {card, 132, gpu::shared_bytes_of(card)});
+      EXPECT_LE(plan.workspace_bytes, make_plan(problem, kH100).workspace_bytes);
+      EXPECT_EQ(plan.variant.aligned_keys, card == gpu::kHopper);
+    }
+  }
 }
 
 TEST(AttentionPlan, RefusesWhatTheGpuCannotRun) {

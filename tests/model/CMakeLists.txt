@@ -59,6 +59,9 @@ set_property(TEST model.mla.sm_80 PROPERTY ENVIRONMENT
 
 # A sample of every family, as the card with the fewest instructions and the least shared memory.
 set(portable_sample
+  AttentionContract.EveryBlockSize/Gpu
+  AttentionSoftmax.LogitsMayRiseAndFallAtAnyRate/Gpu
+  PagedAttention.LongKeysAreSplit/Gpu
   Indexer.HeadCountsAndPicksWithoutPadding/Gpu
   Indexer.LongRowsGoRoundTheRingOfKeys/Gpu
   Indexer.SpeculativeTokensOverAnyPageSize/Gpu
