@@ -181,6 +181,21 @@ def test_qv_adds_products_with_the_values(widths, joined, device):
     assert_sequence(out[1], lse[1].T, q[1], keys, keys[..., : widths[0]], distances(2, 37) >= 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
+def test_no_sequences_queries_or_keys(batch, queries, keys, dtype, device):
+    q, k, v = qkv(device, (batch, queries), (batch, keys), dtype)
+    starts = [torch.arange(batch + 1, device=device) * rows for rows in (queries, keys)]
+    pads, new = starts[0][1:] * 0, qkv(device, (0,), (batch, queries), dtype)[1:]
+    for out in (
+        flash_attn_func(q, k, v),
+        flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), *starts, queries, keys),
+        flash_attn_with_kvcache(q, k, v, *new, cache_seqlens=0, cache_leftpad=pads),
+    ):
+        assert out.numel() == q.numel()
+        assert not out.any()
+
+
 def decode_step(device):
     """A function of the lengths that appends to caches of its own."""
     torch.manual_seed(0)

@@ -74,6 +74,24 @@ def test_a_block_mask_need_not_be_as_long_as_the_table(device):
     assert_sequence(out[0], lse[0], q[0], step.k[0, :150], step.v[0, :150], visible)
 
 
+@pytest.mark.parametrize("form", ["dense", "ragged", "paged"])
+def test_a_document_mask_over_131072_tokens(form, device):
+    """An array of all pairs would take 16 GiB."""
+    tokens, last = 2**17, slice(131_000, None)
+    x = normal(device, 4096, 1, 64).repeat(tokens // 4096, 1, 1)
+    ids, starts = torch.arange(tokens, device=device) // 100, torch.tensor([0, tokens]).to(device)
+    keys, options = x, {"q_starts": starts, "kv_starts": starts}
+    if form == "paged":
+        keys = x.view(-1, 16, 1, 64).flip(0)
+        table = torch.arange(len(keys), device=device).flip(0)[None]
+        options = {"q_starts": starts, "block_table": table, "kv_lengths": starts[1:]}
+    if form == "dense":
+        out, lse = (y[0] for y in st.attention(*[x[None]] * 3, mask=st.masks.document(ids)))
+    else:
+        out, lse = st.attention(x, keys, keys, mask=st.masks.document(ids), **options)
+    assert_sequence(out[last], lse[last], x[last], x[last], x[last])
+
+
 def test_a_call_compiles(device):
     arrays = Step(device, E4M3).arrays
 
