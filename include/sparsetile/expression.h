@@ -182,6 +182,10 @@ class SPARSETILE_API ScoreFunction : public Function {
   explicit ScoreFunction(const Body& body);
   ScoreFunction(std::string_view steps, std::span<const Tensor> tables)
       : Function(Role::kScore, steps, tables) {}
+
+  /// Records this function within another.
+  Expression operator()(const Expression& x, const Expression& b, const Expression& h,
+                        const Expression& q, const Expression& kv) const;
 };
 
 }  // namespace sparsetile

@@ -1,7 +1,7 @@
 // Attention and block masks. A function comes in three parts: among the inputs its tables, ended by
 // None; among the scalars its steps; and after all other scalars the numbers that go into those.
 
-#include "sparsetile/attention.h"
+#include "attention.h"
 
 #include <string>
 #include <vector>
@@ -64,45 +64,12 @@ void read_offset_number(Arguments& arguments, QueryOffset& q_offset) {
 
 TVMFFIAny call_attention(Arguments& arguments) {
   Queue queue(arguments);
-  const Tensor q = arguments.tensor({"q"});
-  const Tensor k = arguments.tensor({"k"});
-  const Tensor v = arguments.tensor({"v"});
-  AttentionOptions options;
-  options.sink = arguments.optional_tensor({"sink"});
-  options.q_offset = read_offset_array(arguments);
-  options.q_starts = arguments.optional_tensor({"q_starts"});
-  options.kv_starts = arguments.optional_tensor({"kv_starts"});
-  options.kv_lengths = arguments.optional_tensor({"kv_lengths"});
-  options.block_table = arguments.optional_tensor({"block_table"});
-  options.k_scale = arguments.optional_tensor({"k_scale"});
-  options.v_scale = arguments.optional_tensor({"v_scale"});
-  const std::optional<Tensor> lists = arguments.optional_tensor({"the mask"});
-  QueryOffset mask_offset = read_offset_array(arguments);
-  TracedFunction mask(arguments, kMaskTable);
-  TracedFunction score(arguments, "a table of the score function");
-  const AttentionResult result{arguments.tensor({"out"}), arguments.tensor({"lse"})};
-
-  if (!arguments.skip_none()) options.scale = static_cast<float>(arguments.real("scale"));
-  if (!arguments.skip_none()) options.softcap = static_cast<float>(arguments.real("softcap"));
-  options.causal = arguments.boolean("causal");
-  if (!arguments.skip_none()) options.window = arguments.integer("window");
-  read_offset_number(arguments, options.q_offset);
-  options.batch_invariant = arguments.boolean("batch_invariant");
-  score.read_steps(arguments);
-  read_offset_number(arguments, mask_offset);
-  mask.read_steps(arguments);
-  if (lists) {
-    const MaskShape shape = read_shape(arguments);
-    const bool from_function = arguments.integer("from_function") != 0;
-    options.mask = BlockMask{shape, *lists, mask.read_numbers<MaskFunction>(arguments), mask_offset,
-                             from_function};
-  } else if (auto function = mask.read_numbers<MaskFunction>(arguments)) {
-    options.mask = std::move(*function);
-  }
-  options.score = score.read_numbers<ScoreFunction>(arguments);
-
-  return queue.run(q.device, attention_workspace_bytes(q, k, v, result, options),
-                   [&](const Context& context) { attention(q, k, v, result, options, context); });
+  const AttentionCall call = next_attention_call(arguments);
+  return queue.run(call.q.device,
+                   attention_workspace_bytes(call.q, call.k, call.v, call.result, call.options),
+                   [&](const Context& context) {
+                     attention(call.q, call.k, call.v, call.result, call.options, context);
+                   });
 }
 
 TVMFFIAny call_block_mask_words(Arguments& arguments) {
@@ -173,6 +140,46 @@ TVMFFIAny call_picture(Arguments& arguments) {
 }
 
 }  // namespace
+
+AttentionCall next_attention_call(Arguments& arguments) {
+  const Tensor q = arguments.tensor({"q"});
+  const Tensor k = arguments.tensor({"k"});
+  const Tensor v = arguments.tensor({"v"});
+  AttentionOptions options;
+  options.sink = arguments.optional_tensor({"sink"});
+  options.q_offset = read_offset_array(arguments);
+  options.q_starts = arguments.optional_tensor({"q_starts"});
+  options.kv_starts = arguments.optional_tensor({"kv_starts"});
+  options.kv_lengths = arguments.optional_tensor({"kv_lengths"});
+  options.block_table = arguments.optional_tensor({"block_table"});
+  options.k_scale = arguments.optional_tensor({"k_scale"});
+  options.v_scale = arguments.optional_tensor({"v_scale"});
+  const std::optional<Tensor> lists = arguments.optional_tensor({"the mask"});
+  QueryOffset mask_offset = read_offset_array(arguments);
+  TracedFunction mask(arguments, kMaskTable);
+  TracedFunction score(arguments, "a table of the score function");
+  const AttentionResult result{arguments.tensor({"out"}), arguments.tensor({"lse"})};
+
+  if (!arguments.skip_none()) options.scale = static_cast<float>(arguments.real("scale"));
+  if (!arguments.skip_none()) options.softcap = static_cast<float>(arguments.real("softcap"));
+  options.causal = arguments.boolean("causal");
+  if (!arguments.skip_none()) options.window = arguments.integer("window");
+  read_offset_number(arguments, options.q_offset);
+  options.batch_invariant = arguments.boolean("batch_invariant");
+  score.read_steps(arguments);
+  read_offset_number(arguments, mask_offset);
+  mask.read_steps(arguments);
+  if (lists) {
+    const MaskShape shape = read_shape(arguments);
+    const bool from_function = arguments.integer("from_function") != 0;
+    options.mask = BlockMask{shape, *lists, mask.read_numbers<MaskFunction>(arguments), mask_offset,
+                             from_function};
+  } else if (auto function = mask.read_numbers<MaskFunction>(arguments)) {
+    options.mask = std::move(*function);
+  }
+  options.score = score.read_numbers<ScoreFunction>(arguments);
+  return {q, k, v, result, std::move(options)};
+}
 
 SPARSETILE_EXPORT_TO_PYTHON(attention, call_attention)
 SPARSETILE_EXPORT_TO_PYTHON(block_mask_words, call_block_mask_words)

@@ -18,13 +18,16 @@ class Queue {
     if (!arguments.skip_none()) use_workspace(arguments.dl_tensor({"workspace"}));
   }
 
+  void* stream(Device device) const {
+    const bool implied = from_framework_ && device.type == DeviceType::kCuda;
+    return implied ? TVMFFIEnvGetStream(kDLCUDA, device.index) : context_.stream;
+  }
+
   /// Calls `operation(context)` with a workspace of `bytes`, and gives the binding's return value.
   template <class Operation>
   TVMFFIAny run(Device device, std::size_t bytes, const Operation& operation) {
     if (!reserve(device, bytes)) return from_integer(static_cast<std::int64_t>(bytes));
-    if (from_framework_ && device.type == DeviceType::kCuda) {
-      context_.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
-    }
+    context_.stream = stream(device);
     operation(context_);
     return from_integer(0);
   }

@@ -7,9 +7,11 @@ from sparsetile._attention import attention
 from sparsetile._block_mask import BlockMask, block_mask
 from sparsetile._errors import CacheFull, DeviceError, Error, InvalidArgument, Timeout, Unsupported
 from sparsetile._indexer import index_scores, select_tokens, top_k
+from sparsetile._kv_cache import KVCache, Step
 from sparsetile._merge import merge_states
 from sparsetile._mla import Source, dense_mla, sparse_mla
 from sparsetile._pages import Pages
+from sparsetile._rope import Rope
 from sparsetile._runtime import info, precompile, set_threads
 from sparsetile._tracing.values import exp, log, maximum, minimum, table, tanh, where
 
@@ -19,8 +21,11 @@ __all__ = [
     "DeviceError",
     "Error",
     "InvalidArgument",
+    "KVCache",
     "Pages",
+    "Rope",
     "Source",
+    "Step",
     "Timeout",
     "Unsupported",
     "__version__",

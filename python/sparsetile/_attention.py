@@ -78,8 +78,35 @@ def attention(
         `lse` is the float32 natural logarithm of each softmax denominator. A row that sees no
         key has 0 and -inf.
     """
-    name = "attention"
-    kind = first_kind(ATTENTION, q)
+    offset, offsets = split_offset("attention", q_offset)
+    batch = (offsets, q_starts, kv_starts, kv_lengths, block_table, k_scale, v_scale)
+    return run_attention(
+        ATTENTION, q, k, v, mask, score, causal, window, scale, softcap, sink, offset, batch,
+        batch_invariant, out, (),
+    )  # fmt: skip
+
+
+def run_attention(
+    operation: Operation,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: BlockMask | Function | None,
+    score: Function | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    sink: Array | None,
+    offset: int | None,
+    batch: Arrays,
+    batch_invariant: bool,
+    out: Array | None,
+    last_numbers: Scalars,
+) -> tuple[Array, Array]:
+    """For the operations that take `attention`'s arguments, and then some numbers of their own."""
+    name = operation.name
+    kind = first_kind(operation, q)
     mask_arrays: Arrays = (None, None, None)
     mask_scalars: Scalars = (None, None)
     if isinstance(mask, BlockMask):
@@ -94,11 +121,7 @@ def attention(
         )
         raise wrong_type(name, "mask", mask, expected)
     steps, numbers, tables = NO_PROGRAM if score is None else trace(name, "score", score, q)
-    offset, offsets = split_offset(name, q_offset)
-    inputs = (
-        q, k, v, sink, offsets, q_starts, kv_starts, kv_lengths, block_table, k_scale, v_scale,
-        *mask_arrays, *tables,
-    )  # fmt: skip
+    inputs = (q, k, v, sink, *batch, *mask_arrays, *tables)
     scalars = (
         None if scale is None else real(name, "scale", scale),
         None if softcap is None else real(name, "softcap", softcap),
@@ -109,14 +132,15 @@ def attention(
         steps,
         *mask_scalars,
         *numbers,
+        *last_numbers,
     )
 
     rows = kind.shape(q)[:-1]
     if out is None:
-        extents = (kind if type(v) is type(q) else input_kind(ATTENTION, 2, v)).shape(v)
+        extents = (kind if type(v) is type(q) else input_kind(operation, 2, v)).shape(v)
         # The library refuses such a v, which must first size no allocation.
         width = extents[-1] if extents and extents[-1] <= _WIDEST_HEAD else 0
         out = kind.empty(q, (*rows, width))
     results = (out, kind.empty(q, rows, "float32"))
-    kind.run(ATTENTION, inputs, results, scalars)
+    kind.run(operation, inputs, results, scalars)
     return results

@@ -43,6 +43,10 @@ def integer(operation: str, name: str, value: Any) -> int:
     raise InvalidArgument(f"{operation}: {name} is not an integer of at most 64 bits")
 
 
+def optional_integer(operation: str, name: str, value: Any) -> int | None:
+    return None if value is None else integer(operation, name, value)
+
+
 def real(operation: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value

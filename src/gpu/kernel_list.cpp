@@ -11,12 +11,14 @@ std::vector<KernelSpec> tuned_kernels(int architecture) {
   };
   add(attn::tuned_kernels(architecture));
   add(indexer::tuned_kernels(architecture));
+  add(kv::tuned_kernels());
   add(layout::tuned_kernels());
   add(mask::tuned_kernels());
   add(merge::tuned_kernels());
   add(mla::tuned_kernels(architecture));
   add(moe::reduce_rows_kernels(architecture));
   add(pages::tuned_kernels());
+  add(rope::tuned_kernels());
   return {distinct.begin(), distinct.end()};
 }
 

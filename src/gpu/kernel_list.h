@@ -20,6 +20,12 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 namespace indexer {
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture);
 }
+namespace kv {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
+namespace rope {
+std::vector<gpu::KernelSpec> tuned_kernels();
+}
 namespace layout {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

@@ -68,6 +68,25 @@ const Body& callable(const Body& body) {
   return body;
 }
 
+/// Records the steps of `function` again, on these arguments.
+Expression record(const Function& function,
+                  const std::map<std::string_view, Expression>& arguments) {
+  const std::vector<Table> lookups(function.tables().begin(), function.tables().end());
+  std::vector<Expression> values;
+  for (const Step& step : parse_steps(function.program().steps)) {
+    std::vector<Expression> in;
+    for (const int operand : step.operands) in.push_back(values[operand]);
+    if (step.name == "table") {
+      values.push_back(lookups[step.value].at(in));
+    } else if (const auto found = arguments.find(step.name); found != arguments.end()) {
+      values.push_back(found->second);
+    } else {
+      values.push_back(Term::make(in.empty() ? step.text : step.name, in));
+    }
+  }
+  return values.back();
+}
+
 }  // namespace
 }  // namespace mask
 
@@ -111,22 +130,12 @@ ScoreFunction::ScoreFunction(const Body& body)
 
 Expression MaskFunction::operator()(const Expression& b, const Expression& h, const Expression& q,
                                     const Expression& kv) const {
-  const std::map<std::string_view, Expression> arguments{{"b", b}, {"h", h}, {"q", q}, {"kv", kv}};
-  const std::vector<Table> lookups(tables().begin(), tables().end());
-  std::vector<Expression> values;
-  for (const mask::Step& step : mask::parse_steps(program().steps)) {
-    std::vector<Expression> in;
-    in.reserve(step.operands.size());
-    for (const int operand : step.operands) in.push_back(values[operand]);
-    if (step.name == "table") {
-      values.push_back(lookups[step.value].at(in));
-    } else if (const auto found = arguments.find(step.name); found != arguments.end()) {
-      values.push_back(found->second);
-    } else {
-      values.push_back(Term::make(in.empty() ? step.text : step.name, in));
-    }
-  }
-  return to_bool(values.back());
+  return to_bool(mask::record(*this, {{"b", b}, {"h", h}, {"q", q}, {"kv", kv}}));
+}
+
+Expression ScoreFunction::operator()(const Expression& x, const Expression& b, const Expression& h,
+                                     const Expression& q, const Expression& kv) const {
+  return to_float(mask::record(*this, {{"x", x}, {"b", b}, {"h", h}, {"q", q}, {"kv", kv}}));
 }
 
 MaskFunction operator&(const MaskFunction& first, const MaskFunction& second) {

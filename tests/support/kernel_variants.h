@@ -75,6 +75,8 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   add(merge::tuned_kernels());
   add(moe::reduce_rows_kernels(architecture));
   add({moe::reduce_rows_kernel(DType::kBFloat16, moe::ReducePath::kVectors)});
+  add(kv::tuned_kernels());
+  add(rope::tuned_kernels());
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());
   std::ranges::sort(kernels);

@@ -14,10 +14,12 @@ from sparsetile._attention import ATTENTION
 from sparsetile._block_mask import BLOCK_MASK, FROM_BLOCKS, TO_BLOCKS
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._indexer import INDEX_SCORES, SELECT_TOKENS, TOP_K
+from sparsetile._kv_cache import ATTEND
 from sparsetile._merge import MERGE_STATES
 from sparsetile._mla import DENSE_MLA, SPARSE_MLA
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 from sparsetile._pages import READ_PAGES, WRITE_PAGES
+from sparsetile._rope import APPLY_ROPE
 from sparsetile.moe._reduce import REDUCE_ROWS
 
 _library = torch.library.Library("sparsetile", "DEF")
@@ -53,12 +55,14 @@ _define(SELECT_TOKENS, f"Tensor(a!) out, {_PAGES}, SymInt top_k")
 _define(TOP_K, "Tensor(a!) out, SymInt k")
 _define(REDUCE_ROWS, "Tensor(a!) out, SymInt? max_sms")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
-_define(
-    ATTENTION,
+_ATTENTION = (
     "Tensor(a!) out, Tensor(b!) lse, float? scale, float? softcap, bool causal, SymInt? window, "
     "SymInt? q_offset, bool batch_invariant, str? score, SymInt? mask_offset, str? mask, "
-    "Scalar[] numbers",
+    "Scalar[] numbers"
 )
+_define(ATTENTION, _ATTENTION)
+_define(ATTEND, _ATTENTION)
+_define(APPLY_ROPE, "Tensor(a!) out, SymInt rope, SymInt? length")
 _define(BLOCK_MASK, "Tensor(a!) lists, SymInt? q_offset, str mask, Scalar[] numbers")
 _define(FROM_BLOCKS, "Tensor(a!) lists, str? mask, Scalar[] numbers")
 _define(TO_BLOCKS, "Tensor(a!) blocks, Scalar[] numbers")

@@ -1,0 +1,60 @@
+"""What Rope and KVCache share: objects of the library, and lists as its functions take them."""
+
+from __future__ import annotations
+
+from array import array
+from functools import cache
+from typing import Any
+
+from sparsetile._errors import InvalidArgument, wrong_type
+
+
+@cache
+def native(name: str) -> Any:
+    from sparsetile._native import library
+
+    return getattr(library, name)
+
+
+class Handle:
+    """Keeps an object of the library alive."""
+
+    __slots__ = ("_release", "number")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._release = native("release_cache_object")
+
+    def __del__(self) -> None:
+        self._release(self.number)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a KVCache or a Step cannot be pickled; KVCache.copy makes a copy")
+
+
+def integers(operation: str, name: str, values: Any) -> array[int]:
+    """The library reads them through `buffer_info()`, so the result must outlive the call."""
+    try:
+        if type(values) is not list:
+            values = values.tolist() if hasattr(values, "tolist") else list(values)
+        return array("q", values)
+    except TypeError:
+        raise wrong_type(operation, name, values, "a list of integers") from None
+    except OverflowError:
+        raise InvalidArgument(f"{operation}: {name} holds an integer of over 64 bits") from None
+
+
+def reals(operation: str, name: str, values: Any) -> array[float]:
+    """As `integers`, from a number, or from an array or nested lists of them."""
+    try:
+        return array("d", _flattened(values))
+    except (TypeError, OverflowError):
+        raise wrong_type(operation, name, values, "a number or a list of numbers") from None
+
+
+def _flattened(values: Any) -> list[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, list | tuple):
+        return [values]
+    return [number for part in values for number in _flattened(part)]
