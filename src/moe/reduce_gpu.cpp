@@ -11,7 +11,7 @@
 namespace sparsetile::moe {
 namespace {
 
-constexpr std::array kPathNames{"kStaged", "kVectors", "kElements"};
+constexpr std::array kPathNames{"kStaged", "kVectors", "kElements", "kStagedLoads"};
 constexpr std::int64_t kVectorBytes = 16;
 constexpr std::int64_t kVectorElements = 8;
 
@@ -36,6 +36,13 @@ bool has_aligned_rows(const Tensor& matrix) {
          (matrix.shape[0] == 1 || matrix.strides[0] % kVectorElements == 0);
 }
 
+/// Up to a fifth of the card cannot keep its memory busy. Then shared memory's bandwidth sets the
+/// pace, and a bulk store would take every sum through it twice.
+ReducePath choose_path(int architecture, bool aligned, bool on_few_multiprocessors) {
+  const ReducePath path = reduce_path(architecture, aligned);
+  return path == ReducePath::kStaged && on_few_multiprocessors ? ReducePath::kStagedLoads : path;
+}
+
 }  // namespace
 
 const gpu::KernelSpec& reduce_rows_kernel(DType dtype, ReducePath path) {
@@ -47,7 +54,9 @@ std::vector<gpu::KernelSpec> reduce_rows_kernels(int architecture) {
   std::vector<gpu::KernelSpec> kernels;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const bool aligned : {true, false}) {
-      kernels.push_back(reduce_rows_kernel(dtype, reduce_path(architecture, aligned)));
+      for (const bool few : {false, true}) {
+        kernels.push_back(reduce_rows_kernel(dtype, choose_path(architecture, aligned, few)));
+      }
     }
   }
   return kernels;
@@ -64,7 +73,7 @@ void reduce_rows_on_gpu(const ReduceProblem& problem, ReducePath path, void* str
   const int device = problem.out.device.index;
   const std::int64_t all = gpu::device_facts(device).multiprocessors;
   const gpu::Grid grid{.blocks = std::min(all, problem.options.max_sms.value_or(all)),
-                       .shared_bytes = reduce_warps(path) * reduce_warp_bytes(path)};
+                       .shared_bytes = reduce_rows_shared_bytes(path)};
   const gpu::DeviceScope scope(device);
   gpu::launch(gpu::load_kernel(reduce_rows_kernel(problem.out.dtype, path), device), grid, &params,
               stream);
@@ -73,8 +82,10 @@ void reduce_rows_on_gpu(const ReduceProblem& problem, ReducePath path, void* str
 void reduce_rows_on_gpu(const ReduceProblem& problem, void* stream) {
   const bool aligned = has_aligned_rows(problem.rows) && has_aligned_rows(problem.out) &&
                        (!problem.options.bias || has_aligned_rows(*problem.options.bias));
-  const int architecture = gpu::device_facts(problem.out.device.index).architecture;
-  reduce_rows_on_gpu(problem, reduce_path(architecture, aligned), stream);
+  const gpu::DeviceFacts& card = gpu::device_facts(problem.out.device.index);
+  const std::optional<std::int64_t>& max_sms = problem.options.max_sms;
+  const bool few = max_sms && *max_sms <= ceil_div(card.multiprocessors, 5);
+  reduce_rows_on_gpu(problem, choose_path(card.architecture, aligned, few), stream);
 }
 
 }  // namespace sparsetile::moe

@@ -14,7 +14,7 @@ namespace {
 
 constexpr Checks kReduceCheck("reduce_rows");
 constexpr std::int64_t kMaxSources = 65536;
-constexpr std::int64_t kMaxReducedColumns = std::int64_t{1} << 31;
+constexpr std::int64_t kMaxExtent = std::int64_t{1} << 31;
 
 struct ReduceInputs {
   Argument rows;
@@ -49,9 +49,9 @@ void check_reduce_limits(const Tensor& rows, const Tensor& sources) {
     kReduceCheck.fail<Unsupported>("sources has {} entries a token, expected at most {}",
                                    sources.shape[1], kMaxSources);
   }
-  if (rows.shape[1] > kMaxReducedColumns) {
-    kReduceCheck.fail<Unsupported>("rows has {} columns, expected at most {}", rows.shape[1],
-                                   kMaxReducedColumns);
+  if (sources.shape[0] > kMaxExtent || rows.shape[1] > kMaxExtent) {
+    kReduceCheck.fail<Unsupported>("out has shape [{}, {}], expected at most {} each way",
+                                   sources.shape[0], rows.shape[1], kMaxExtent);
   }
   if (rows.device.type == DeviceType::kCuda && rows.dtype == DType::kFloat32) {
     kReduceCheck.fail<Unsupported>("rows is float32, expected bfloat16 or float16 on the GPU");

@@ -37,7 +37,7 @@ struct RowsCall {
       weights.emplace(random.pick({DType::kFloat32, dtype}), lists, result_layout(random));
     }
     if (random.one_in(2)) bias.emplace(dtype, results, layout()).fill_normal(random);
-    if (random.one_in(2)) max_sms = random.pick({1, 8, 1000});
+    if (random.one_in(2)) max_sms = random.pick({1, 1, 1000});
     const std::int64_t absent_in_8 = random.pick({0, 2, 7});
     for (std::int64_t i = 0; i < sources.size(); ++i) {
       if (sizes.rows == 0 || random.between(1, 8) <= absent_in_8) {

@@ -4,50 +4,56 @@
 //
 // Warps work alone: there is no block barrier and no scratch in global memory. A row is cut into
 // equal pieces whose sums fit a warp's registers. A task is one token, or with few tokens a share
-// of its pieces, and the tasks are dealt to the warps in turn.
+// of its pieces, and the tasks are dealt to the workers in turn.
 
 #include "moe/kernels/reduce_plain.cuh"
 #include "moe/kernels/reduce_staged.cuh"
 
 namespace sparsetile::moe {
 
-/// A warp's place among all that share a loop.
+/// A place among all that share a loop: a warp's, or that of a block's `warps` together.
 struct Worker {
   int index;
   int count;
+  /// For a block: a word of shared memory, zero at first, by which its warps take tasks as they
+  /// come free. That evens out tokens with many sources and with few.
+  u32* turns = nullptr;
+  int warps = 1;
 };
 
 template <Half kType, ReducePath kPath>
 struct SummerOf {
-  using Type = StagedSummer<kType>;
+  using Type = StagedSummer<kType, kPath == ReducePath::kStaged>;
 };
 template <Half kType>
 struct SummerOf<kType, ReducePath::kVectors> {
-  using Type = PlainSummer<VectorColumns<kType>, 4>;
+  using Type = PlainSummer<VectorColumns<kType>, 3>;
 };
 template <Half kType>
 struct SummerOf<kType, ReducePath::kElements> {
-  using Type = PlainSummer<SingleColumns<kType>, 2>;
+  using Type = PlainSummer<SingleColumns<kType>, 1>;
 };
 
 /// How a row is cut.
 struct RowCut {
   int piece_columns;
-  int tasks;
+  u32 tasks;
   i64 task_columns;
 };
 
-template <int kMostColumns, int kTasksAWorker>
-ST_DEVICE RowCut cut_row(const ReduceShape& shape, int workers) {
+template <int kMostColumns>
+ST_DEVICE RowCut cut_row(const ReduceShape& shape, int warps) {
   // Pieces start on the 128-byte lines of an aligned row.
   constexpr u32 kLineColumns = 64;
+  // Each task looks its token up again, so no more are made than keep the warps even.
+  constexpr u32 kTasksAWarp = 16;
   const auto lines = static_cast<u32>(ceil_div<i64>(shape.width, kLineColumns));
   const u32 pieces = ceil_div(lines, kMostColumns / kLineColumns);
   const u32 piece_columns = ceil_div(lines, pieces) * kLineColumns;
-  const u32 wanted = kTasksAWorker * workers;
+  const u32 wanted = kTasksAWarp * warps;
   const u32 shares = shape.tokens >= wanted ? 1 : ceil_div(wanted, static_cast<u32>(shape.tokens));
   const u32 task_pieces = ceil_div(pieces, shares);
-  return {static_cast<int>(piece_columns), static_cast<int>(ceil_div(pieces, task_pieces)),
+  return {static_cast<int>(piece_columns), ceil_div(pieces, task_pieces),
           i64{task_pieces} * piece_columns};
 }
 
@@ -65,9 +71,10 @@ ST_DEVICE void store_zeros(const Target& target, const Piece& piece, bool aligne
 }
 
 /// A whole warp makes one, once in a kernel, and calls `run` any number of times.
-template <Half kType, ReducePath kPath, class Summer = typename SummerOf<kType, kPath>::Type,
-          int kTasksAWorker = 16>
+template <Half kType, ReducePath kPath>
 class RowReducer {
+  using Summer = typename SummerOf<kType, kPath>::Type;
+
  public:
   /// `shared` has `reduce_warp_bytes(kPath)` bytes for this warp alone.
   ST_DEVICE explicit RowReducer(u8* shared) : summer_(shared) {}
@@ -77,21 +84,19 @@ class RowReducer {
   template <class Policy>
   ST_DEVICE void run(const Policy& policy, const ReduceShape& shape, const Worker& worker) {
     if (shape.tokens <= 0 || shape.width <= 0) return;
-    const RowCut cut = cut_row<Summer::kColumns, kTasksAWorker>(shape, worker.count);
+    const RowCut cut = cut_row<Summer::kColumns>(shape, worker.count * worker.warps);
     summer_.begin(shape.start);
-    i64 token = worker.index / cut.tasks;
-    int task = worker.index % cut.tasks;
-    const int token_step = worker.count / cut.tasks;
-    const int task_step = worker.count % cut.tasks;
     ST_NO_UNROLL
-    while (token < shape.tokens) {
-      run_task(policy, shape, cut, token, task * cut.task_columns);
-      token += token_step;
-      task += task_step;
-      if (task >= cut.tasks) {
-        task -= cut.tasks;
-        ++token;
+    for (u32 turn = 0;; ++turn) {
+      if (worker.turns != nullptr) {
+        turn = device::uniform(device::lane_index() == 0 ? ptx::atomic_add(worker.turns, 1) : 0);
       }
+      const i64 task = i64{turn} * worker.count + worker.index;
+      if (task >= shape.tokens * cut.tasks) break;
+      // Rows are shared out only when tasks are few.
+      const i64 token = cut.tasks == 1 ? task : static_cast<u32>(task) / cut.tasks;
+      const auto share = static_cast<u32>(task - token * cut.tasks);
+      run_task(policy, shape, cut, token, share * cut.task_columns);
     }
     summer_.end();
   }

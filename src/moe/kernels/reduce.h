@@ -36,12 +36,14 @@ struct ReduceShape {
   float start = 0;
 };
 
-/// How a kernel moves rows. The first two need steps of 1, and addresses and row sizes that are
+/// How a kernel moves rows. All but kElements need steps of 1, and addresses and row sizes that are
 /// multiples of 16 bytes.
 enum class ReducePath : u8 {
-  kStaged,    // bulk copies through shared memory
-  kVectors,   // 16-byte loads
-  kElements,  // 2-byte loads
+  kStaged,       // bulk copies through shared memory, both ways
+  kVectors,      // 16-byte loads
+  kElements,     // 2-byte loads
+  kStagedLoads,  // as kStaged, but sums leave from registers, which spares shared memory's
+                 // bandwidth
 };
 
 constexpr ReducePath reduce_path(int architecture, bool aligned) {
@@ -60,7 +62,8 @@ constexpr int reduce_warps(ReducePath /*path*/) { return 16; }
 
 /// The shared memory that each of them needs, on a 128-byte boundary.
 constexpr int reduce_warp_bytes(ReducePath path) {
-  return path == ReducePath::kStaged ? (kStages + 1) * kStagedVectors * kWarpVectorBytes + 128 : 0;
+  const bool staged = path == ReducePath::kStaged || path == ReducePath::kStagedLoads;
+  return staged ? (kStages + 1) * kStagedVectors * kWarpVectorBytes + 128 : 0;
 }
 
 }  // namespace sparsetile::moe

@@ -1,15 +1,16 @@
 #pragma once
 
 // Sums rows with plain loads, for cards without bulk copies and for unaligned rows. Only registers
-// hold loads in flight, so a lane issues those of several sources before it adds the first.
+// hold loads in flight, so a lane issues many before it adds the first.
 
 #include "moe/kernels/reduce_parts.cuh"
 
 namespace sparsetile::moe {
 
 /// A lane's columns of a piece, 16 bytes at a time.
-template <Half kType, int kVectors = 4>
+template <Half kType>
 struct VectorColumns {
+  static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * kWarpThreads * kVectorColumns;
   static constexpr bool kHasSteps = false;
   using Loaded = Words4[kVectors];
@@ -49,15 +50,24 @@ struct VectorColumns {
 };
 
 /// A lane's columns of a piece, one at a time.
-template <Half kType, int kCount = 16>
+template <Half kType>
 struct SingleColumns {
+  static constexpr int kCount = 32;
   static constexpr int kColumns = kCount * kWarpThreads;
   static constexpr bool kHasSteps = true;
   using Loaded = u16[kCount];
 
   float sums[kCount];
 
-  ST_DEVICE static int column(int i) { return i * kWarpThreads + device::lane_index(); }
+  template <class Visit>
+  ST_DEVICE static void for_each_column(const Piece& piece, i64 step, const Visit& visit) {
+    const int left = piece.columns - device::lane_index();
+    i64 offset = (piece.first + device::lane_index()) * step;
+    ST_UNROLL
+    for (int i = 0; i < kCount; ++i, offset += kWarpThreads * step) {
+      if (i * kWarpThreads < left) visit(i, offset);
+    }
+  }
 
   ST_DEVICE void reset(float start) {
     ST_UNROLL
@@ -66,11 +76,7 @@ struct SingleColumns {
 
   ST_DEVICE static void load(const Source& source, const Piece& piece, Loaded& loaded) {
     const u16* const row = static_cast<const u16*>(source.row);
-    i64 offset = (piece.first + column(0)) * source.step;
-    ST_UNROLL
-    for (int i = 0; i < kCount; ++i, offset += kWarpThreads * source.step) {
-      if (column(i) < piece.columns) loaded[i] = row[offset];
-    }
+    for_each_column(piece, source.step, [&](int i, i64 offset) { loaded[i] = row[offset]; });
   }
 
   ST_DEVICE void add(float weight, const Loaded& loaded) {
@@ -81,20 +87,18 @@ struct SingleColumns {
 
   ST_DEVICE void store(const Target& target, const Piece& piece) const {
     u16* const row = static_cast<u16*>(target.row);
-    i64 offset = (piece.first + column(0)) * target.step;
-    ST_UNROLL
-    for (int i = 0; i < kCount; ++i, offset += kWarpThreads * target.step) {
-      if (column(i) < piece.columns) row[offset] = static_cast<u16>(ptx::pack<kType>(sums[i], 0));
-    }
+    for_each_column(piece, target.step, [&](int i, i64 offset) {
+      row[offset] = static_cast<u16>(ptx::pack<kType>(sums[i], 0));
+    });
   }
 };
 
+/// Loads `kBatch` sources at a time.
 template <class Columns, int kBatch>
 class PlainSummer {
  public:
   static constexpr int kColumns = Columns::kColumns;
   static constexpr bool kHasSteps = Columns::kHasSteps;
-  static constexpr int kSharedBytes = 0;
 
   ST_DEVICE explicit PlainSummer(u8* /*shared*/) {}
 

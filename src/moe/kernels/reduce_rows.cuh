@@ -29,11 +29,16 @@ struct ListedRows {
 
 template <Half kType, ReducePath kPath>
 ST_DEVICE void reduce_listed_rows(const ReduceRowsParams& params) {
-  const int warp = device::warp_index();
-  const int blocks = ptx::block_count();
-  RowReducer<kType, kPath> reducer(ptx::shared_memory() + warp * reduce_warp_bytes(kPath));
+  constexpr int kWarps = reduce_warps(kPath);
+  const auto shared_of = [](int warp) {
+    return ptx::shared_memory() + warp * reduce_warp_bytes(kPath);
+  };
+  u32* const turns = reinterpret_cast<u32*>(shared_of(kWarps));
+  if (ptx::thread_index() == 0) *turns = 0;
+  RowReducer<kType, kPath> reducer(shared_of(device::warp_index()));
+  ptx::sync_block();
   reducer.run(ListedRows{params}, params.shape,
-              {warp * blocks + ptx::block_index(), reduce_warps(kPath) * blocks});
+              {ptx::block_index(), ptx::block_count(), turns, kWarps});
 }
 
 }  // namespace sparsetile::moe

@@ -16,4 +16,9 @@ struct ReduceRowsParams {
   device::View<2> out;      // [tokens, width]
 };
 
+/// A block's shared memory: that of its warps, then the word by which they take turns.
+constexpr int reduce_rows_shared_bytes(ReducePath path) {
+  return reduce_warps(path) * reduce_warp_bytes(path) + static_cast<int>(sizeof(u32));
+}
+
 }  // namespace sparsetile::moe

@@ -1,12 +1,13 @@
 #pragma once
 
-// Sums rows through shared memory, with bulk copies both ways.
+// Sums rows that bulk copies bring into shared memory.
 //
 // A warp has a ring of stages, each for a piece of one source row, and is its own producer: it
 // issues copies until the ring is full, and from then on adds the oldest stage to its sums before
 // it refills that stage. So the copies run ahead across tokens, a token with few sources wastes no
 // stage, and no warp waits for another. A stage has one mbarrier, which its copy completes. After a
-// piece's last source the sums go to a buffer of their own, and from there by one bulk store.
+// piece's last source the sums go to a buffer of their own, and from there by one bulk store, or
+// else straight from the registers to the target.
 
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/mbarrier.cuh"
@@ -14,8 +15,13 @@
 
 namespace sparsetile::moe {
 
-template <Half kType, int kVectors = kStagedVectors, int kDepth = kStages, bool kBulkStore = true>
+template <Half kType, bool kBulkStore>
 class StagedSummer {
+  static constexpr int kVectors = kStagedVectors;
+  /// A piece of up to this many skips the others. Vectors past a piece hold stale numbers, whose
+  /// sums are never stored.
+  static constexpr int kFewVectors = 4;
+
   /// What a stage holds.
   struct alignas(16) Label {
     /// Where the sums go after this stage; null unless it is the last of its piece.
@@ -25,19 +31,19 @@ class StagedSummer {
   };
 
   struct Storage {
-    Words4 stages[kDepth][kVectors][kWarpThreads];
-    Words4 result[kBulkStore ? kVectors : 1][kWarpThreads];
-    Label labels[kDepth];
-    u64 landed[kDepth];
+    Words4 stages[kStages][kVectors][kWarpThreads];
+    Words4 result[kVectors][kWarpThreads];
+    Label labels[kStages];
+    u64 landed[kStages];
   };
+  static_assert(sizeof(Storage) <= reduce_warp_bytes(ReducePath::kStaged));
 
  public:
   static constexpr int kColumns = kVectors * kWarpThreads * kVectorColumns;
   static constexpr bool kHasSteps = false;
-  static constexpr int kSharedBytes = sizeof(Storage);
 
   ST_DEVICE explicit StagedSummer(u8* shared) : storage_(*reinterpret_cast<Storage*>(shared)) {
-    if (device::lane_index() < kDepth) ptx::mbarrier_init(barrier(device::lane_index()), 1);
+    if (device::lane_index() < kStages) ptx::mbarrier_init(barrier(device::lane_index()), 1);
     ptx::fence_async_proxy();
     ptx::sync_warp();
   }
@@ -73,48 +79,50 @@ class StagedSummer {
  private:
   ST_DEVICE u32 barrier(int stage) const { return ptx::shared_address(&storage_.landed[stage]); }
 
-  /// Vectors past a short piece hold stale numbers, whose sums are never stored. Skipping them
-  /// pays only in fours.
-  ST_DEVICE static bool is_past(int vector, u32 bytes) {
-    return vector > 0 && vector % 4 == 0 && vector * kWarpVectorBytes >= bytes;
-  }
-
   /// Gives the stage that it took. Every lane writes a label, which is cheaper than choosing one.
   ST_DEVICE int fetch(const u16* columns, float weight, u32 bytes) {
-    if (in_flight_ == kDepth) add_oldest();
+    if (in_flight_ == kStages) add_oldest();
     const int stage = newest_;
     storage_.labels[stage] = {nullptr, weight, bytes};
     ptx::bulk_load(ptx::shared_address(storage_.stages[stage]), columns, bytes, barrier(stage));
-    newest_ = stage == kDepth - 1 ? 0 : stage + 1;
+    newest_ = stage == kStages - 1 ? 0 : stage + 1;
     ++in_flight_;
     return stage;
   }
 
-  /// A piece's first source has code of its own, where clearing the sums costs no instruction.
-  template <bool kFirst>
-  ST_DEVICE void add_stage(const Label& label) {
+  template <int kCount, bool kFirst>
+  ST_DEVICE void add_vectors(float weight) {
     ST_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      if (is_past(i, label.bytes)) break;
+    for (int i = 0; i < kCount; ++i) {
       const Words4 columns = storage_.stages[oldest_][i][device::lane_index()];
       if constexpr (kFirst) sums_[i].reset(start_);
-      sums_[i].add(label.weight, columns);
+      sums_[i].add(weight, columns);
+    }
+  }
+
+  /// A piece's first source has code of its own, where clearing the sums costs no instruction.
+  template <int kCount>
+  ST_DEVICE void add_vectors(float weight) {
+    if (is_first_) {
+      add_vectors<kCount, true>(weight);
+    } else {
+      add_vectors<kCount, false>(weight);
     }
   }
 
   ST_DEVICE void add_oldest() {
     const Label label = storage_.labels[oldest_];
     ptx::mbarrier_wait(barrier(oldest_), parity_);
-    if (is_first_) {
-      add_stage<true>(label);
+    if (label.bytes > kFewVectors * kWarpVectorBytes) {
+      add_vectors<kVectors>(label.weight);
     } else {
-      add_stage<false>(label);
+      add_vectors<kFewVectors>(label.weight);
     }
     is_first_ = label.target != nullptr;
     if (label.target != nullptr) store(label);
     ptx::sync_warp();
     --in_flight_;
-    if (++oldest_ == kDepth) {
+    if (++oldest_ == kStages) {
       oldest_ = 0;
       parity_ ^= 1;
     }
@@ -132,7 +140,7 @@ class StagedSummer {
       ST_UNROLL
       for (int i = 0; i < kVectors; ++i) {
         const u32 vector = i * kWarpThreads + device::lane_index();
-        if (vector * 16 < label.bytes)
+        if (vector * sizeof(Words4) < label.bytes)
           reinterpret_cast<Words4*>(label.target)[vector] = sums_[i].rounded();
       }
     }
