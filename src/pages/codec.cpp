@@ -1,12 +1,11 @@
 #include "pages/codec.h"
 
-#include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "core/fp8.h"
 #include "core/half.h"
+#include "core/quantise.h"
 
 namespace sparsetile::pages {
 namespace {
@@ -42,15 +41,7 @@ void decode_row(const cpu::Kernels& kernels, const Fp8Format& format, const std:
 void encode_row(const Fp8Format& format, const float* values, std::byte* row, std::byte* scales) {
   for (int group = 0; group < format.groups(); ++group) {
     const int first = group * format.group;
-    const int last = first + format.group;
-    std::int32_t amax_bits = 0;
-    for (int i = first; i < last; ++i) {
-      amax_bits = std::max(amax_bits, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
-    }
-    const std::uint32_t exponent = scale_exponent(amax_bits);
-    const auto inverse = std::bit_cast<float>((254 - exponent) << 23);
-    for (int i = first; i < last; ++i) row[i] = std::byte{float_to_e4m3(values[i] * inverse)};
-    store_scale(format, scales, group, exponent);
+    store_scale(format, scales, group, quantise_group(values + first, format.group, row + first));
   }
   std::byte* tail = row + format.tail_at();
   for (int i = format.quantised; i < format.width; ++i, tail += sizeof(std::uint16_t)) {

@@ -5,24 +5,24 @@
 
 #include "device/dequantise.cuh"
 #include "device/ptx/fp8.cuh"
+#include "device/quantise.cuh"
 #include "device/view.cuh"
 #include "layout/kernels/rows.cuh"
 #include "pages/kernels/params.h"
 
 namespace sparsetile::pages {
 
+using device::Chunk;
 using device::Half;
 using device::Scalar;
+using device::widen_chunk;
+using device::Words2;
 using device::Words4;
 using layout::kChunkElements;
 
 /// The most chunks that a lane has of an FP8 token.
 inline constexpr int kRounds = 3;
 static_assert(kRounds * 32 * kChunkElements >= kFp8V32.width);
-
-struct alignas(8) Words2 {
-  u32 word[2];
-};
 
 template <class T>
 ST_DEVICE T load_bytes(const u8* from, bool aligned) {
@@ -73,20 +73,6 @@ ST_DEVICE Token find_token(const TransferParams& params, const layout::Row<kAxes
   return token;
 }
 
-struct Chunk {
-  float value[kChunkElements];
-};
-
-template <Half kType>
-ST_DEVICE Chunk widen_chunk(const Words4 words) {
-  Chunk chunk;
-  ST_UNROLL
-  for (int i = 0; i < kChunkElements; ++i) {
-    chunk.value[i] = ptx::widen<kType>(static_cast<u16>(words.word[i / 2] >> (i % 2 * 16)));
-  }
-  return chunk;
-}
-
 ST_DEVICE Words4 to_bfloat16(const Chunk& chunk) {
   Words4 words;
   ST_UNROLL
@@ -107,32 +93,6 @@ ST_DEVICE Chunk load_chunk(const TransferParams& params, void* row, int column) 
   ST_UNROLL
   for (int i = 0; i < kChunkElements; ++i) chunk.value[i] = device::load_float(view, column + i);
   return chunk;
-}
-
-/// The biased exponent of the scale of this chunk's group. The whole warp calls it.
-ST_DEVICE u32 group_exponent(const Chunk& chunk, int group) {
-  u32 amax = 0;
-  ST_UNROLL
-  for (const float value : chunk.value) {
-    const u32 magnitude = ptx::float_to_bits(value) & 0x7FFFFFFF;
-    amax = magnitude > amax ? magnitude : amax;
-  }
-  for (int distance = 1; distance * kChunkElements < group; distance *= 2) {
-    const u32 other = ptx::shuffle_xor(amax, distance);
-    amax = other > amax ? other : amax;
-  }
-  return scale_exponent(amax);
-}
-
-ST_DEVICE Words2 quantise(const Chunk& chunk, u32 exponent) {
-  const float inverse = ptx::bits_to_float((254 - exponent) << 23);
-  Words2 words{};
-  ST_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const u32 pair = ptx::pack_e4m3(chunk.value[2 * i] * inverse, chunk.value[2 * i + 1] * inverse);
-    words.word[i / 2] |= pair << (i % 2 * 16);
-  }
-  return words;
 }
 
 ST_DEVICE u8* tail_of(const Fp8Format& format, const Token& token, int column) {
