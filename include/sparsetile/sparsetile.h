@@ -8,6 +8,7 @@
 #include "sparsetile/mask.h"
 #include "sparsetile/merge.h"
 #include "sparsetile/mla.h"
+#include "sparsetile/moe.h"
 #include "sparsetile/moe_mpi.h"
 #include "sparsetile/pages.h"
 #include "sparsetile/reduce_rows.h"

@@ -16,6 +16,7 @@ std::vector<KernelSpec> tuned_kernels(int architecture) {
   add(mask::tuned_kernels());
   add(merge::tuned_kernels());
   add(mla::tuned_kernels(architecture));
+  add(moe::group_kernels(DType::kBFloat16, architecture));
   add(moe::reduce_rows_kernels(architecture));
   add(pages::tuned_kernels());
   add(rope::tuned_kernels());

@@ -34,7 +34,9 @@ std::vector<gpu::KernelSpec> tuned_kernels();
 }
 namespace moe {
 std::vector<gpu::KernelSpec> reduce_rows_kernels(int architecture);
-}
+/// Those of dispatch and combine.
+std::vector<gpu::KernelSpec> group_kernels(DType dtype, int architecture);
+}  // namespace moe
 namespace merge {
 std::vector<gpu::KernelSpec> tuned_kernels();
 }

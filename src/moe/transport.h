@@ -43,6 +43,9 @@ class Transport {
   virtual void exchange(std::span<const Message> sends, std::span<const Message> receives,
                         void* stream) = 0;
 
+  /// Whether a peer may still touch the messages of an exchange that has thrown.
+  virtual bool lingers() const { return false; }
+
   /// Throws a failure of the transport itself. Waits for nothing.
   virtual void check() {}
 

@@ -196,11 +196,12 @@ void Array::poison() { std::ranges::fill(memory_, kPoison); }
 Tensor Array::on(Device device) {
   Tensor view = view_;
   view.device = device;
-  on_gpu_ = {};
+  if (device.type != DeviceType::kCuda) on_gpu_ = {};
   if (memory_.empty()) return view;
   void* memory = memory_.data();
   if (device.type == DeviceType::kCuda) {
-    on_gpu_ = gpu::Buffer(device.index, memory_.size());
+    // The address stays the same, for graphs.
+    if (on_gpu_.bytes() == 0) on_gpu_ = gpu::Buffer(device.index, memory_.size());
     memory = on_gpu_.data();
     gpu::copy_to_device(device.index, memory, memory_.data(), memory_.size());
   }

@@ -73,6 +73,8 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   add(indexer::tuned_kernels(architecture));
   add(attn::kernels(architecture));
   add(merge::tuned_kernels());
+  add(moe::group_kernels(DType::kBFloat16, architecture));
+  add(moe::group_kernels(DType::kFloat16, architecture));
   add(moe::reduce_rows_kernels(architecture));
   add({moe::reduce_rows_kernel(DType::kBFloat16, moe::ReducePath::kVectors)});
   add(kv::tuned_kernels());
