@@ -124,10 +124,9 @@ class KVCache:
         )
 
     def _create(self, limits: tuple[Any, ...], description: Scalars) -> None:
-        self.num_pages, self.max_seqs, self.max_step_tokens = (
-            integer("KVCache", name, limit)
-            for name, limit in zip(_LIMITS[:3], limits, strict=False)
-        )
+        self.num_pages = integer("KVCache", "num_pages", limits[0])
+        self.max_seqs = integer("KVCache", "max_seqs", limits[1])
+        self.max_step_tokens = integer("KVCache", "max_step_tokens", limits[2])
         self.max_seq_tokens = optional_integer("KVCache", "max_seq_tokens", limits[3])
         result = array("q", [0])
         scalars = (*result.buffer_info(), *[getattr(self, name) for name in _LIMITS], *description)
@@ -237,9 +236,7 @@ class KVCache:
 def _trees(parents: Any) -> list[array[int]]:
     """The size of each tree, and all their nodes."""
     if not hasattr(parents, "__iter__"):
-        raise wrong_type(
-            "begin", "parents", parents, "a list with a tree or None for each sequence"
-        )
+        raise wrong_type("begin", "parents", parents, "a tree or None for each sequence")
     sizes, nodes = array("q"), array("q")
     for tree in parents:
         before = len(nodes)

@@ -33,7 +33,7 @@ def _checked(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
     for name, value in given.items():
         if isinstance(value, Mapping):
             raise InvalidArgument(
-                f"Rope: parameters has a dictionary under {name!r}, expected those of one layer type"
+                f"Rope: parameters has a dictionary under {name!r}, expected one layer type's"
             )
         if name in _FOREIGN:
             raise Unsupported(f"Rope: parameters has {name!r}, expected a standard rope_type")
