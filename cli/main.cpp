@@ -124,7 +124,7 @@ void add_bench(CLI::App& app, Flags& flags) {
   add_number(command, "--batch", shape.batch, kOne, kMaxBenchTokens,
              "Override a paged case's sequences");
   add_number(command, "--head-dim", shape.head_dim, kOne, attn::kMaxHeadDim,
-             "Override a paged case's head size");
+             "Override attention's head size");
   add_number(command, "--page-size", shape.page_size, kOne, kMaxBenchTokens,
              "Override a paged case's page size");
   command.add_flag("--e4m3", shape.e4m3, "Give a paged case e4m3 pages");

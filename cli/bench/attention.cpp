@@ -260,6 +260,7 @@ Case attention_case(const std::string& name, Pattern pattern) {
     }
     shape.tokens = overrides.queries.value_or(overrides.keys.value_or(shape.tokens));
     shape.heads = overrides.heads.value_or(shape.heads);
+    shape.head_dim = shape.value_dim = overrides.head_dim.value_or(shape.head_dim);
     shape.dtype = overrides.dtype.value_or(shape.dtype);
     shape.batch_invariant = overrides.batch_invariant;
     if (overrides.keys.value_or(shape.tokens) != shape.tokens) {

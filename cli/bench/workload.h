@@ -20,9 +20,9 @@ struct Overrides {
   std::optional<std::int64_t> picks;
   std::optional<DType> dtype;
   bool batch_invariant = false;
+  std::optional<std::int64_t> head_dim;
   // Of the paged cases.
   std::optional<std::int64_t> batch;
-  std::optional<std::int64_t> head_dim;
   std::optional<std::int64_t> page_size;
   bool e4m3 = false;
 };

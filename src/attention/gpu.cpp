@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
+#include "attention/padded_keys.h"
 #include "attention/plan.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
@@ -12,6 +14,10 @@ namespace {
 
 Plan plan_for(const Problem& problem) {
   return make_plan(problem, gpu::device_facts(problem.q.device.index));
+}
+
+PaddedKeys padded_keys_for(const Problem& problem) {
+  return {problem, gpu::device_facts(problem.q.device.index)};
 }
 
 template <class T>
@@ -51,10 +57,12 @@ Source source_of(const Tensor& tensor, int rows, bool aligned) {
 
 PageTable pages_of(const Problem& problem) {
   // Without keys, no entry of the table is read, and it may have no memory.
-  if (!problem.paged() || problem.keys() == 0) return {};
+  if (!problem.paged() || problem.keys() == 0 || problem.batch.count == 0) return {};
   return {.entries = gpu::make_view<2>(problem.block_table),
           .size = device::Divisor::of(static_cast<u32>(problem.page_size())),
           .count = static_cast<i32>(problem.pages()),
+          .sequences = static_cast<i32>(problem.batch.count),
+          .columns = static_cast<i32>(problem.block_table->shape[1]),
           .k_scale = gpu::make_view<1>(problem.k_scale),
           .v_scale = gpu::make_view<1>(problem.v_scale)};
 }
@@ -71,16 +79,19 @@ Rotation rotation_of(const Problem& problem) {
 }
 
 ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const Context& context) {
+  const std::int64_t streams = problem.q.shape[0] * problem.kv_heads();
+  const int group_heads = static_cast<int>(problem.group_heads());
   Partials partials = plan.partials;
   partials.joins = scratch<QueryTile>(context, plan.joins_at);
   partials.softmax = scratch<PartialSoftmax>(context, plan.partial_softmax_at);
   partials.sums = scratch<float>(context, plan.partial_sums_at);
   return {.batch = mask::device_batch(problem.batch),
-          .kv_heads = static_cast<i32>(problem.kv_heads()),
-          .group_heads = static_cast<i32>(problem.group_heads()),
-          .tile_keys = plan.tiles.keys,
-          .single = plan.single,
-          .packed = plan.packed,
+          .kv_heads = device::Divisor::of(static_cast<u32>(problem.kv_heads())),
+          .section_streams = static_cast<u32>(streams / plan.schedule.blocks),
+          .longer_sections = static_cast<u32>(streams % plan.schedule.blocks),
+          .step_shift = std::countr_zero(static_cast<u32>(plan.tiles.keys)),
+          .single = Cut::of(plan.single, group_heads),
+          .packed = Cut::of(plan.packed, group_heads),
           .visibility = visibility_of(problem),
           .work = {.tickets = scratch<u32>(context, 0),
                    .sections = scratch<Work::Section>(context, plan.sections_at),
@@ -96,12 +107,12 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
 AttentionParams attention_params(const Problem& problem, const Plan& plan,
                                  const ScheduleParams& schedule) {
   const Variant& variant = plan.variant;
-  const bool packs = variant.aligned_queries && plan.packed.heads > 1;
   return {.q = source_of(problem.q, plan.tiles.rows, variant.aligned_queries),
           .k = source_of(problem.k, plan.box_keys, variant.aligned_keys),
           .v = source_of(problem.v, plan.box_keys, variant.aligned_keys),
-          .packed_q = packs ? map_of(problem.q, plan.packed.queries, plan.packed.heads)
-                            : device::TensorMap{},
+          .packed_q = variant.aligned_queries
+                          ? map_of(problem.q, plan.packed.queries, plan.packed.heads)
+                          : device::TensorMap{},
           .box_keys = plan.box_keys,
           .pages = pages_of(problem),
           .rotation = rotation_of(problem),
@@ -113,29 +124,15 @@ AttentionParams attention_params(const Problem& problem, const Plan& plan,
           .visibility = schedule.visibility,
           .work = schedule.work,
           .partials = schedule.partials,
-          .group_heads = schedule.group_heads,
+          .group_heads = static_cast<i32>(problem.group_heads()),
           .scale = problem.scale,
           .softcap = problem.softcap,
           .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
 }
 
-}  // namespace
-
-std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return plan_for(problem).workspace_bytes;
-}
-
-ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
-  const ScheduleParams params = schedule_params(problem, plan, context);
-  gpu::launch(gpu::load_kernel(schedule_kernel(), problem.q.device.index), plan.schedule, &params,
-              context.stream);
-  return params;
-}
-
-void run_on_gpu(const Problem& problem, const Context& context) {
+void launch_kernels(const Problem& problem, const Context& context) {
   const Plan plan = plan_for(problem);
   const int device = problem.q.device.index;
-  const gpu::DeviceScope scope(device);
   const bool has_functions = problem.mask != nullptr || problem.score != nullptr;
   const std::string functions = has_functions ? mask::cuda_source(problem.mask, problem.score) : "";
   const gpu::Kernel& attend = gpu::load_kernel(attend_kernel(plan.variant, functions), device);
@@ -148,6 +145,29 @@ void run_on_gpu(const Problem& problem, const Context& context) {
   if (join == nullptr) return;
   const JoinParams join_params{params.results, params.work, params.partials};
   gpu::launch(*join, plan.join, &join_params, context.stream);
+}
+
+}  // namespace
+
+std::size_t gpu_workspace_bytes(const Problem& problem) {
+  return plan_for(problem).workspace_bytes + padded_keys_for(problem).bytes();
+}
+
+ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
+  const ScheduleParams params = schedule_params(problem, plan, context);
+  gpu::launch(gpu::load_kernel(schedule_kernel(), problem.q.device.index), plan.schedule, &params,
+              context.stream);
+  return params;
+}
+
+void run_on_gpu(const Problem& problem, const Context& context) {
+  const gpu::DeviceScope scope(problem.q.device.index);
+  const PaddedKeys padded = padded_keys_for(problem);
+  if (padded.bytes() == 0) return launch_kernels(problem, context);
+  // The plan's scratch does not depend on where the keys lie.
+  Problem moved = problem;
+  padded.place(moved, scratch<void>(context, plan_for(problem).workspace_bytes), context.stream);
+  launch_kernels(moved, context);
 }
 
 }  // namespace sparsetile::attn

@@ -26,9 +26,9 @@ constexpr int kFewestBoxKeys = 8;
 /// The most that the scheduler's runs take of shared memory.
 constexpr std::int64_t kSharedRunBytes = 32 << 10;
 
-/// Splits may fill the card this many times over, as far as their results fit kPartialBytes.
-constexpr std::int64_t kMostSplitRounds = 4;
-constexpr std::int64_t kPartialBytes = std::int64_t{40} << 20;
+/// Tiles of one length leave few blocks idle if each draws this many, and then none is split.
+constexpr std::int64_t kEnoughItemsPerBlock = 4;
+constexpr std::int64_t kPartialBytes = std::int64_t{32} << 20;
 constexpr std::int64_t kJoinBlocksPerMultiprocessor = 2;
 
 bool fits_copy_engine(const Tensor& tensor, int rows) {
@@ -86,7 +86,8 @@ std::int64_t most_stream_tiles(const Problem& problem, const Plan& plan) {
     const std::int64_t short_tiles = problem.ragged() ? problem.batch.count + 1 : 0;
     const std::int64_t queries = std::min(problem.queries() * packing.queries,
                                           problem.queries() + short_tiles * packing.queries);
-    return count_tiles(packing, queries, problem.group_heads());
+    return ceil_div<std::int64_t>(queries, packing.queries) *
+           (problem.group_heads() / packing.heads);
   };
   return std::min(most(plan.single), most(plan.packed));
 }
@@ -124,21 +125,21 @@ Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t ti
                        std::int64_t multiprocessors) {
   const bool even = !problem.ragged() && !problem.batch.kv_lengths;
   if (problem.batch_invariant || most_splits(problem, plan) < 2 ||
-      (even && tiles * plan.parts >= kMostSplitRounds * multiprocessors)) {
+      (even && tiles * plan.parts >= kEnoughItemsPerBlock * multiprocessors)) {
     return {};
   }
-  const std::int64_t rows =
+  const std::int64_t sections = plan.schedule.blocks;
+  const std::int64_t splits = std::min(kMostSplitRounds * multiprocessors / plan.parts,
+                                       tiles * most_splits(problem, plan)) /
+                              sections;
+  if (splits < 2) return {};
+  const std::int64_t tile_rows =
       std::min<std::int64_t>(problem.queries() * plan.packed.heads, kMostTileRows);
   const std::int64_t columns = std::int64_t{plan.parts} * plan.tiles.width;
-  const std::int64_t slot_bytes = rows * columns * std::int64_t{sizeof(float)};
-  const std::int64_t slots =
-      std::min({kMostSplitRounds * multiprocessors / plan.parts, kPartialBytes / slot_bytes,
-                tiles * most_splits(problem, plan)}) /
-      plan.schedule.blocks;
-  if (slots < 2) return {};
   Partials partials{};
-  partials.slots = static_cast<i32>(slots);
-  partials.rows = static_cast<i32>(rows);
+  partials.splits = static_cast<i32>(splits);
+  partials.rows = static_cast<i32>(std::min(
+      splits * tile_rows, kPartialBytes / (sections * columns * std::int64_t{sizeof(float)})));
   partials.columns = static_cast<i32>(columns);
   return partials;
 }
@@ -151,11 +152,11 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
     return at;
   };
   const std::int64_t sections = plan.schedule.blocks;
-  const std::int64_t partial_rows = sections * plan.partials.slots * plan.partials.rows;
+  const std::int64_t partial_rows = sections * plan.partials.rows;
   take(1, sizeof(u32));
   plan.sections_at = take(sections, sizeof(Work::Section));
   plan.tiles_at = take(sections * plan.capacity, sizeof(QueryTile));
-  plan.joins_at = take(sections * (plan.partials.slots / 2), sizeof(QueryTile));
+  plan.joins_at = take(sections * (plan.partials.splits / 2), sizeof(QueryTile));
   plan.partial_sums_at = take(partial_rows * plan.partials.columns, sizeof(float));
   plan.partial_softmax_at = take(partial_rows, sizeof(PartialSoftmax));
   const std::int64_t run_bytes =
@@ -212,12 +213,12 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   plan.schedule = {sections, kScheduleSharedBytes};
   plan.partials = plan_partials(problem, plan, streams * stream_tiles, facts.multiprocessors);
   plan.capacity =
-      static_cast<int>(ceil_div(streams, sections) * stream_tiles + plan.partials.slots);
+      static_cast<int>(ceil_div(streams, sections) * stream_tiles + plan.partials.splits);
   plan.attend = {.blocks = std::min<std::int64_t>(sections * plan.capacity * plan.parts,
                                                   facts.multiprocessors),
                  .shared_bytes = plan.tiles.shared_bytes(),
                  .starts_early = true};
-  if (plan.partials.slots != 0) {
+  if (plan.partials.splits != 0) {
     plan.join = {.blocks = round_up(kJoinBlocksPerMultiprocessor * facts.multiprocessors, sections),
                  .starts_early = true};
   }

@@ -82,7 +82,8 @@ Tiles plan_tiles(const Variant& variant) {
                      .keys = kMostStepKeys,
                      .query_stages = 1,
                      .key_stages = 2,
-                     .value_stages = 2};
+                     .value_stages = 2,
+                     .holds_frequencies = variant.rotated};
   return variant.architecture == gpu::kHopper ? hopper_tiles(wanted, variant.shared_bytes)
                                               : portable_tiles(wanted, variant.shared_bytes);
 }

@@ -58,6 +58,17 @@ TEST_P(AttentionContract, EveryBlockSize) {
   }
 }
 
+TEST_P(AttentionContract, ManyQueriesOverUnalignedKeys) {
+  for (const bool ragged : {false, true}) {
+    Case spec = plain_case({DType::kBFloat16, 100, 100, false}, 140, 150);
+    spec.ragged = ragged;
+    spec.padding = 3;
+    spec.group_heads = 4;
+    spec.qkv_layouts[2] = Layout::kMisaligned;
+    EXPECT_TRUE(is_right(spec, device()));
+  }
+}
+
 TEST_P(AttentionContract, MoreTilesThanProcessors) {
   Case spec = plain_case(kSmall, 5, 40);
   spec.ragged = true;

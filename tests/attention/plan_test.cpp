@@ -71,6 +71,9 @@ TEST(AttentionPlan, EveryPairOfHeadSizesFitsEveryCard) {
                            tiles.shared_bytes() == bytes_needed(tiles) &&
                            tiles.shared_bytes() <= gpu::shared_bytes_of(card);
         ASSERT_TRUE(right) << head_dim << " and " << value_dim << " on sm_" << card;
+        const Tiles rotating = plan_tiles(
+            {.head_dim = head_dim, .value_dim = value_dim, .rotated = true, .architecture = card});
+        ASSERT_LE(rotating.shared_bytes(), gpu::shared_bytes_of(card));
       }
     }
   }
@@ -168,7 +171,7 @@ TEST(AttentionPlan, ScratchForSplitsIsBoundedHoweverWideTheTable) {
   Problem problem = decode_problem(256, 16, 4096);
   const Plan plan = make_plan(problem, kH100);
   EXPECT_GT(plan.join.blocks, 0);
-  EXPECT_LT(plan.workspace_bytes, 2U << 20);
+  EXPECT_LT(plan.workspace_bytes, 4U << 20);
   EXPECT_EQ(make_plan(decode_problem(256, 16, 1 << 24), kH100).workspace_bytes,
             plan.workspace_bytes);
   problem.batch_invariant = true;

@@ -65,11 +65,11 @@ class AttentionSchedule : public test::BackendTest {
       const auto added = std::span(tiles).last(sections[i].tiles);
       gpu::copy_to_host(0, added.data(), work.tiles + i * work.capacity, added.size_bytes());
     }
-    std::vector<int> slots(std::ssize(sections) * plan.partials.slots);
+    std::vector<int> writers(std::ssize(sections) * plan.partials.rows);
     for (const QueryTile& tile : tiles) {
-      if (tile.splits == 1) continue;
-      EXPECT_EQ(++slots.at(tile.slot + tile.split), 1);
-      EXPECT_LE(tile.rows(), plan.partials.rows);
+      for (int row = 0; row < tile.rows() && tile.splits > 1; ++row) {
+        EXPECT_EQ(++writers.at(tile.partial_row + tile.split * tile.rows() + row), 1);
+      }
     }
     return tiles;
   }
@@ -157,6 +157,22 @@ TEST_P(AttentionSchedule, SplitsLongKeysOverAllBlocksAndLeavesShortOnesWhole) {
   }
   problem.batch_invariant = true;
   EXPECT_EQ(std::ssize(list_of(problem, kBlocks)), 3 * kKvHeads);
+}
+
+TEST_P(AttentionSchedule, NoBlockEndsLongAfterTheOthers) {
+  constexpr int kBlocks = 132;
+  // Just over one, two and three tiles a block, and far fewer.
+  for (const std::int64_t batch : {45, 89, 133, 1, 30}) {
+    for (const std::int64_t queries : {1, 64}) {
+      const Problem problem = causal_problem(batch, queries, 32768);
+      const std::vector<QueryTile> tiles = list_of(problem, kBlocks);
+      expect_each_row_once(problem, tiles);
+      std::vector<int> ends(kBlocks);
+      for (const QueryTile& tile : tiles) *std::ranges::min_element(ends) += steps_of(tile);
+      const double fair = static_cast<double>(batch * kKvHeads * 256) / kBlocks;
+      EXPECT_LT(std::ranges::max(ends), 1.2 * fair) << batch << " x " << queries;
+    }
+  }
 }
 
 SPARSETILE_TEST_ON(AttentionSchedule, test::Backend::kGpu);

@@ -312,6 +312,7 @@ ST_DEVICE void tensor_copy(const Params& params) {
   copy_words(shared_words(), params.in, kSlabBytes / 4, 32);
   if (ptx::thread_index() == 0) {
     if (arg[7] == 0) {
+      ptx::prefetch_map(params.map);
       ptx::mbarrier_expect_bytes(barrier, arg[6]);
       ptx::tensor_load(shared_at(arg[5]), params.map, origin, barrier);
     } else {

@@ -84,6 +84,13 @@ struct Block {
     return kFirst + values().stage(step) * kBytes;
   }
 
+  /// This converter's own.
+  ST_DEVICE static float* frequencies() {
+    constexpr u32 kFirst = kTilesArg.frequencies_at();
+    return reinterpret_cast<float*>(at(kFirst)) +
+           ptx::thread_index() / kWarpThreads % kConverters * (kDepth / 2);
+  }
+
   ST_DEVICE static Control& control() {
     constexpr u32 kControl = kTilesArg.control_at();
     return *reinterpret_cast<Control*>(at(kControl));

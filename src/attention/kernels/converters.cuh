@@ -9,8 +9,6 @@
 
 namespace sparsetile::attn {
 
-inline constexpr int kConverters = 2;
-
 /// One row of a tile of keys or values.
 template <class Block>
 class TileRow {
@@ -72,9 +70,17 @@ template <class Block>
 class KeyRotor {
  public:
   ST_DEVICE KeyRotor(const Rotation& rotation, const Step& step, int key)
-      : rotation_(rotation),
-        frequencies_(address_of<const float>(rotation.frequencies, step.item.sequence)),
-        place_(static_cast<float>(place_of(step.item, step.key + key))) {}
+      : rotation_(rotation), place_(static_cast<float>(place_of(step.item, step.key + key))) {}
+
+  /// A whole warp calls it at the start of an item.
+  ST_DEVICE static void fetch_frequencies(const Rotation& rotation, const Item& item) {
+    ST_NO_UNROLL
+    for (int pair = lane_index(); pair < rotation.pairs; pair += kWarpThreads) {
+      Block::frequencies()[pair] =
+          *address_of<const float>(rotation.frequencies, item.sequence, pair);
+    }
+    ptx::sync_warp();
+  }
 
   /// Whole pieces as far as they go, and then a pair at a time.
   ST_DEVICE void rotate(const TileRow<Block>& row) const {
@@ -96,7 +102,7 @@ class KeyRotor {
     for (; pair < pairs; ++pair) {
       u16& x = row.number(rotation_.interleaved ? 2 * pair : pair);
       u16& y = row.number(rotation_.interleaved ? 2 * pair + 1 : pair + pairs);
-      const Point point = turned(x, y, pair);
+      const Point point = turned(x, y, Block::frequencies()[pair]);
       const u32 both = ptx::pack<kType>(point.x, point.y);
       x = static_cast<u16>(both);
       y = static_cast<u16>(both >> 16);
@@ -112,6 +118,16 @@ class KeyRotor {
     float y;
   };
 
+  template <int kCount>
+  struct alignas(16) Frequencies {
+    float of[kCount];
+  };
+
+  template <int kCount>
+  ST_DEVICE static Frequencies<kCount> frequencies_from(int pair) {
+    return *reinterpret_cast<const Frequencies<kCount>*>(Block::frequencies() + pair);
+  }
+
   ST_DEVICE i64 place_of(const Item& item, int key) const {
     if (rotation_.positions.data != nullptr && key >= item.past) {
       return *address_of<const i32>(rotation_.positions, item.first_row + (key - item.past));
@@ -122,8 +138,8 @@ class KeyRotor {
   }
 
   /// Takes the numbers in the low halves of its arguments.
-  ST_DEVICE Point turned(u32 x_bits, u32 y_bits, int pair) const {
-    const float angle = place_ * frequencies_[pair * rotation_.frequencies.strides[1]];
+  ST_DEVICE Point turned(u32 x_bits, u32 y_bits, float frequency) const {
+    const float angle = place_ * frequency;
     const float cosine = mask::cosine(angle) * rotation_.factor;
     const float sine = mask::sine(angle) * rotation_.factor;
     const float x = ptx::widen<kType>(static_cast<u16>(x_bits));
@@ -132,22 +148,24 @@ class KeyRotor {
   }
 
   ST_DEVICE void rotate_neighbours(Words4& piece, int first_pair) const {
+    const auto frequencies = frequencies_from<kPieceWords>(first_pair);
     Words4 words = piece;
     ST_UNROLL
     for (int i = 0; i < kPieceWords; ++i) {
-      const Point point = turned(words.word[i], words.word[i] >> 16, first_pair + i);
+      const Point point = turned(words.word[i], words.word[i] >> 16, frequencies.of[i]);
       words.word[i] = ptx::pack<kType>(point.x, point.y);
     }
     piece = words;
   }
 
   ST_DEVICE void rotate_halves(Words4& x_piece, Words4& y_piece, int first_pair) const {
+    const auto frequencies = frequencies_from<kPieceColumns>(first_pair);
     Words4 x = x_piece;
     Words4 y = y_piece;
     ST_UNROLL
     for (int i = 0; i < kPieceWords; ++i) {
-      const Point low = turned(x.word[i], y.word[i], first_pair + 2 * i);
-      const Point high = turned(x.word[i] >> 16, y.word[i] >> 16, first_pair + 2 * i + 1);
+      const Point low = turned(x.word[i], y.word[i], frequencies.of[2 * i]);
+      const Point high = turned(x.word[i] >> 16, y.word[i] >> 16, frequencies.of[2 * i + 1]);
       x.word[i] = ptx::pack<kType>(low.x, high.x);
       y.word[i] = ptx::pack<kType>(low.y, high.y);
     }
@@ -156,7 +174,6 @@ class KeyRotor {
   }
 
   const Rotation& rotation_;
-  const float* frequencies_;
   float place_;
 };
 
@@ -177,6 +194,11 @@ template <class Block>
 ST_DEVICE void convert_steps(const AttentionParams& params) {
   for (u32 number = 0; !(Block::await_step(number) & Step::kStop); ++number) {
     const Step& step = Block::entry(number);
+    if constexpr (Block::kRotates) {
+      if ((step.flags & Step::kFirst) && step.count > 0) {
+        KeyRotor<Block>::fetch_frequencies(params.rotation, step.item);
+      }
+    }
     convert_tile<Block>(Block::landing_keys(), Block::keys(), number, [&](int key) {
       const TileRow<Block> row(Block::key_buffer(number), key);
       if constexpr (Block::kWidens) row.template widen<Block::kDepthSlabs>(step.item.negates_keys);

@@ -43,16 +43,16 @@ class RowJoin {
     const Partials& partials = params_.partials;
     const int count = tile_.splits - first;
     const int own = device::lane_index() % kAtOnce;
-    const int row = (tile_.slot + first) * partials.rows + row_;
+    const int row = tile_.partial_row + first * tile_.rows() + row_;
     PartialSoftmax part{device::SoftmaxRow::kNoReference, 0};
-    if (own < count) part = partials.softmax[row + own * partials.rows];
+    if (own < count) part = partials.softmax[row + own * tile_.rows()];
     const float* source = partials.sums + i64{row} * partials.columns + column_;
     const int loads = column_ < partials.columns ? count : 0;
     Floats4 sums[kAtOnce] = {};
     ST_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       if (i < loads) {
-        sums[i] = *reinterpret_cast<const Floats4*>(source + i * partials.rows * partials.columns);
+        sums[i] = *reinterpret_cast<const Floats4*>(source + i * tile_.rows() * partials.columns);
       }
     }
 
@@ -108,7 +108,7 @@ ST_DEVICE void join_splits(const JoinParams& params) {
   const u32 section = ptx::block_index() % sections;
   const u32 blocks = ptx::block_count() / sections;
   const Work::Section counts = params.work.sections[section];
-  const QueryTile* joins = params.partials.joins + section * (params.partials.slots / 2);
+  const QueryTile* joins = params.partials.joins + section * (params.partials.splits / 2);
   const u32 runs = ceil_div(params.results.columns, kJoinColumns);
   ST_NO_UNROLL
   for (u32 unit = device::warp_index() * blocks + ptx::block_index() / sections;

@@ -7,7 +7,7 @@
 //
 // Each acquires stage `number` of the ring, fills it, and makes kArrivals arrivals on its barrier.
 // Columns past the last and keys that do not exist become zeros. Such keys are never read, since
-// 0 x NaN is NaN.
+// 0 x NaN is NaN. The warp calls `prepare(map)` before all that, and `finish()` after.
 
 #include "attention/kernels/block.cuh"
 #include "attention/kernels/pages.cuh"
@@ -69,6 +69,10 @@ struct TensorLoader {
     ring.publish(number);
   }
 
+  template <class Map>
+  ST_DEVICE static void prepare(const Map& map) {
+    ptx::prefetch_map(map);
+  }
   ST_DEVICE static void finish() {}
 
  private:
@@ -111,6 +115,7 @@ struct CopyLoader {
     });
   }
 
+  ST_DEVICE static void prepare(const TensorMap& /*map*/) {}
   /// The arrivals of a thread's copies must not outlive it.
   ST_DEVICE static void finish() { ptx::wait_for_copies(); }
 

@@ -16,13 +16,15 @@ inline constexpr int kMostStepKeys = 128;
 /// A column of blocks this wide, as a power of two, covers any step.
 inline constexpr int kWholeStepShift = 7;
 inline constexpr int kScheduleThreads = 1024;
-/// A counter a thread, one a warp, and three for the section.
-inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 + 3) * 4;
+/// A counter a thread, three a warp, and three for the section.
+inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 * 3 + 3) * 4;
 inline constexpr int kJoinThreads = 256;
 /// The columns of a row that one warp joins.
 inline constexpr int kJoinColumns = 128;
 /// No split of a tile's keys has fewer steps.
 inline constexpr int kLeastSplitSteps = 2;
+/// Splits fill the card at most this many times over.
+inline constexpr int kMostSplitRounds = 7;
 
 /// How scores become logits, before any score function.
 enum class Scaling : u8 { kPositive, kAnySign, kSoftcap };
@@ -65,8 +67,8 @@ struct alignas(16) QueryTile {
   // Of the tiles of keys in that range, it takes number `split` and every `splits`th after it.
   u16 split;
   u16 splits;
-  i32 slot;  // where split 0 leaves its partial results, if there are several
-  i32 past;  // the sequence's keys, less its queries
+  i32 partial_row;  // split 0's first in Partials, if there are several
+  i32 past;         // the sequence's keys, less its queries
   /// Whether no other tile of the sequence reads these keys.
   bool alone;
 
@@ -106,12 +108,12 @@ struct alignas(8) PartialSoftmax {
   float sum;
 };
 
-/// The results of split tiles, before they are joined. Each split has a slot.
+/// The results of split tiles, before they are joined. A tile's splits follow each other.
 struct Partials {
-  QueryTile* joins;         // [sections, slots / 2]
-  PartialSoftmax* softmax;  // [sections, slots, rows]
-  float* sums;              // [sections, slots, rows, columns]
-  i32 slots;                // 0 if the call splits nothing
+  QueryTile* joins;         // [sections, splits / 2]
+  PartialSoftmax* softmax;  // [sections, rows]
+  float* sums;              // [sections, rows, columns]
+  i32 splits;               // 0 if the call splits nothing
   i32 rows;
   i32 columns;
 };
@@ -130,6 +132,8 @@ struct PageTable {
   device::View<2> entries;  // [sequences, P]; no data unless the call is paged
   device::Divisor size;
   i32 count;
+  i32 sequences;
+  i32 columns;
   device::View<1> k_scale;  // [Hkv]
   device::View<1> v_scale;
 };
@@ -173,14 +177,32 @@ struct AttentionParams {
   mask::Tables tables;
 };
 
+/// How one packing cuts the queries and heads of a key head into tiles.
+struct Cut {
+  Packing packing;
+  device::Divisor queries;
+  device::Divisor head_runs;
+
+  static constexpr Cut of(const Packing& packing, int group_heads) {
+    return {packing, device::Divisor::of(packing.queries),
+            device::Divisor::of(group_heads / packing.heads)};
+  }
+
+  constexpr u32 tiles(u32 count) const {
+    return queries.divide(count + queries.value - 1) * head_runs.value;
+  }
+};
+
 struct ScheduleParams {
   mask::DeviceBatch batch;
-  i32 kv_heads;
-  i32 group_heads;
-  i32 tile_keys;
+  device::Divisor kv_heads;
+  /// Each section has so many streams, and the first `longer_sections` one more.
+  u32 section_streams;
+  u32 longer_sections;
+  i32 step_shift;  // log2 of a step's keys
   /// A sequence takes `packed` if that makes fewer tiles.
-  Packing single;
-  Packing packed;
+  Cut single;
+  Cut packed;
   Visibility visibility;
   Work work;
   Partials partials;
@@ -198,11 +220,5 @@ struct JoinParams {
   Work work;
   Partials partials;
 };
-
-/// The tiles that some queries of a sequence take, in the `group_heads` heads of a group.
-template <class T>
-constexpr T count_tiles(const Packing& packing, T queries, T group_heads) {
-  return (queries + packing.queries - 1) / packing.queries * (group_heads / packing.heads);
-}
 
 }  // namespace sparsetile::attn

@@ -16,7 +16,10 @@ class Planner {
   ST_DEVICE explicit Planner(const AttentionParams& params) : params_(params) {}
 
   ST_DEVICE void run() {
-    // Every other role waits for a step before it touches global memory.
+    // The scheduler leaves the table alone. Other roles wait for a step before they read anything.
+    if (is_paged(params_.pages)) {
+      prefetch_entries(params_.pages, ptx::block_index() * kWarpThreads + lane_index());
+    }
     ptx::wait_for_previous_kernel();
     ptx::admit_next_kernel();
     for (bool first = true; draw(first); first = false) walk_slices();
@@ -83,7 +86,7 @@ class Planner {
     item.split = tile.splits > 1;
     item.reads_once = tile.alone && params_.work.parts == 1;
     if (item.split) {
-      item.lse = i64{tile.slot + tile.split} * params_.partials.rows;
+      item.lse = tile.partial_row + tile.split * tile.rows();
       item.out = item.lse * params_.partials.columns + column;
     } else {
       item.lse = offset_of(params_.results.lse, tile.batch, tile.row, tile.head);

@@ -29,6 +29,9 @@ enum Loads : u8 { kLoadsQueries = 1, kLoadsKeys = 2, kLoadsValues = 4, kLoadsAll
 
 template <class Block, class QueryLoader, class KeyLoader, Loads kLoads>
 ST_DEVICE void load_steps(const AttentionParams& params) {
+  if constexpr ((kLoads & kLoadsKeys) != 0) KeyLoader::prepare(params.k.map);
+  if constexpr ((kLoads & kLoadsValues) != 0) KeyLoader::prepare(params.v.map);
+  if constexpr ((kLoads & kLoadsQueries) != 0) QueryLoader::prepare(params.packed_q);
   u32 items = 0;
   for (u32 number = 0;; ++number) {
     const u32 flags = Block::await_step(number);

@@ -3,8 +3,8 @@
 // Cuts the rows of a flat q into runs that never overlap, whatever q_starts holds, and numbers
 // their tiles. Run r holds sequence r - 1; the first and the last are padding.
 
+#include "attention/kernels/pages.cuh"
 #include "attention/kernels/params.h"
-#include "device/ptx/copy.cuh"
 #include "device/view.cuh"
 #include "device/warp.cuh"
 #include "mask/kernels/range.h"
@@ -14,18 +14,15 @@ namespace sparsetile::attn {
 
 inline constexpr int kScheduleWarps = kScheduleThreads / device::kWarpThreads;
 
-/// How a sequence's queries are packed, and the tiles that they then take for each key head.
-struct SequenceTiles {
-  Packing packing;
-  int count;
+ST_DEVICE const Cut& cut_for(const ScheduleParams& params, int queries) {
+  return params.packed.tiles(queries) < params.single.tiles(queries) ? params.packed
+                                                                     : params.single;
+}
 
-  ST_DEVICE static SequenceTiles of(const ScheduleParams& params, int queries) {
-    const u32 single = count_tiles<u32>(params.single, queries, params.group_heads);
-    const u32 packed = count_tiles<u32>(params.packed, queries, params.group_heads);
-    if (packed < single) return {params.packed, static_cast<int>(packed)};
-    return {params.single, static_cast<int>(single)};
-  }
-};
+/// Of a sequence, for each key head.
+ST_DEVICE u32 count_tiles(const ScheduleParams& params, int queries) {
+  return mask::least(params.packed.tiles(queries), params.single.tiles(queries));
+}
 
 class Runs {
  public:
@@ -38,7 +35,8 @@ class Runs {
     const mask::DeviceBatch& batch = params_.batch;
     for (int first = 0; first < count_; first += kScheduleThreads) {
       const int run = first + ptx::thread_index();
-      if (run < batch.count && batch.kv_lengths.data != nullptr) prefetch(batch.kv_lengths, run);
+      if (run < batch.count && batch.kv_lengths.data != nullptr)
+        prefetch_integer(batch.kv_lengths, run);
       int row = run == 0 ? 0 : batch.queries;
       if (run > 0 && run < count_ - 1) {
         row = mask::read_clamped(batch.q_starts, run - 1, first == 0 ? 0 : rows_[first - 1], row);
@@ -50,8 +48,7 @@ class Runs {
     int total = 0;
     for (int first = 0; first < count_; first += kScheduleThreads) {
       const int run = first + ptx::thread_index();
-      const int tiles =
-          run < count_ - 1 ? SequenceTiles::of(params_, rows_[run + 1] - rows_[run]).count : 0;
+      const u32 tiles = run < count_ - 1 ? count_tiles(params_, rows_[run + 1] - rows_[run]) : 0;
       const device::BlockSum sum = device::block_sum(tiles, scratch);
       if (run < count_) first_tiles()[run] = total + static_cast<int>(sum.before);
       total += static_cast<int>(sum.total);
@@ -80,11 +77,6 @@ class Runs {
 
  private:
   ST_DEVICE i32* first_tiles() const { return rows_ + count_; }
-
-  ST_DEVICE static void prefetch(const device::View<1>& integers, int index) {
-    const int words = integers.type == device::Scalar::kInt64 ? 2 : 1;
-    ptx::prefetch(device::address_of<const i32>(integers, index * words));
-  }
 
   ST_DEVICE static int running_maximum_in_warp(int value) {
     ST_UNROLL

@@ -8,9 +8,9 @@
 // This is the one place that reads starts, lengths and offsets, and it trusts none of them.
 
 #include "attention/kernels/runs.cuh"
+#include "attention/kernels/splitter.cuh"
 #include "core/arithmetic.h"
 #include "device/ptx/grid.cuh"
-#include "device/softmax.cuh"
 
 namespace sparsetile::attn {
 
@@ -19,15 +19,12 @@ class Section {
   ST_DEVICE explicit Section(const ScheduleParams& params)
       : params_(params), runs_(params, memory_for_runs(params)) {
     shared().buckets[ptx::thread_index()] = 0;
-    if (ptx::thread_index() == 0) shared().slots = shared().joins = shared().join_rows = 0;
-    const u32 streams = (ragged() ? 1 : params.batch.count) * params.kv_heads;
-    const u32 each = streams / ptx::block_count();
-    const u32 longer = streams % ptx::block_count();
+    if (ptx::thread_index() == 0) shared().partial_rows = shared().joins = shared().long_rows = 0;
     const u32 section = ptx::block_index();
-    first_stream_ = section * each + mask::least(section, longer);
-    streams_ = section < longer ? each + 1 : each;
-    stream_tiles_ = ragged() ? runs_.find(shared().warps)
-                             : SequenceTiles::of(params, params.batch.queries).count;
+    first_stream_ = section * params.section_streams + mask::least(section, params.longer_sections);
+    streams_ = params.section_streams + (section < params.longer_sections ? 1 : 0);
+    stream_tiles_ =
+        ragged() ? runs_.find(shared().warps) : count_tiles(params, params.batch.queries);
     ptx::sync_block();
   }
 
@@ -38,10 +35,10 @@ class Section {
     u32* buckets = shared().buckets;
     const int thread = ptx::thread_index();
     const u32 entries = streams_ * stream_tiles_;
-    const int first_pass = params_.partials.slots == 0 ? kCount : kSumSteps;
+    const int first_pass = params_.partials.splits == 0 ? kCount : kSumSteps;
     Entry entry{};
-    u64 own_steps = 0;
-    float steps = 0;
+    StepCounts own_steps;
+    Splitter splitter;
     device::BlockSum sum{};
     ST_NO_UNROLL
     for (int pass = first_pass; pass <= kPlace; ++pass) {
@@ -50,22 +47,25 @@ class Section {
         // Most sections have no more tiles than threads, and then each is described only once.
         if (pass == first_pass || entries > kScheduleThreads) entry = describe(index);
         if (pass == kSumSteps) {
-          own_steps += mask::most(entry.steps, 1);
+          own_steps.add(index, entry.steps);
+          if (is_long(entry.steps)) ptx::atomic_or(&shared().long_rows, entry.tile.rows());
           continue;
         }
-        const int splits = count_splits(entry, steps);
+        const int splits = splitter.splits(index, entry.steps);
         const u32 place = ptx::atomic_add(&buckets[bucket_of(entry, splits)], splits);
         if (pass == kPlace) list(entry.tile, splits, place);
       }
-      if (pass == kSumSteps) steps = sum_over_block(static_cast<float>(own_steps));
+      if (pass == kSumSteps) own_steps.post(shared().steps, shared().filler_steps);
       ptx::sync_block();
+      if (pass == kSumSteps)
+        splitter = {params_, shared().steps, shared().filler_steps, shared().long_rows};
       if (pass != kCount) continue;
       sum = device::block_sum(buckets[thread], shared().warps);
       buckets[thread] = sum.before;
       ptx::sync_block();
     }
     if (thread != 0) return;
-    params_.work.sections[ptx::block_index()] = {sum.total, shared().joins, shared().join_rows};
+    params_.work.sections[ptx::block_index()] = {sum.total, shared().joins, shared().long_rows};
     if (ptx::block_index() == 0) *params_.work.tickets = 0;
   }
 
@@ -73,9 +73,11 @@ class Section {
   struct Shared {
     u32 buckets[kScheduleThreads];
     u32 warps[kScheduleWarps];
-    u32 slots;
+    float steps[kScheduleWarps];
+    float filler_steps[kScheduleWarps];
+    u32 partial_rows;
     u32 joins;
-    u32 join_rows;
+    u32 long_rows;  // the bits of the rows of all tiles that are long enough to split
   };
   static_assert(sizeof(Shared) == kScheduleSharedBytes);
 
@@ -90,34 +92,6 @@ class Section {
   ST_DEVICE static i32* memory_for_runs(const ScheduleParams& params) {
     if (params.runs == nullptr) return reinterpret_cast<i32*>(&shared() + 1);
     return params.runs + i64{2} * (params.batch.count + kExtraRuns) * ptx::block_index();
-  }
-
-  ST_DEVICE static float sum_over_block(float value) {
-    float* warps = reinterpret_cast<float*>(shared().warps);
-    const float in_warp = device::sum_over_lanes<1, device::kWarpThreads>(value);
-    if (device::lane_index() == 0) warps[ptx::thread_index() / device::kWarpThreads] = in_warp;
-    ptx::sync_block();
-    return device::sum_over_lanes<1, device::kWarpThreads>(warps[device::lane_index()]);
-  }
-
-  /// Each tile gets its share, rounded down, of the splits that fill the card a few times over. A
-  /// short call gets one round, in which all splits run at once. More rounds even out the blocks'
-  /// work, and pay as long as a split's steps far outweigh its results.
-  ST_DEVICE int count_splits(const Entry& entry, float section_steps) const {
-    if (params_.partials.slots == 0) return 1;
-    const float blocks = static_cast<float>(params_.blocks) *
-                         ptx::reciprocal(static_cast<float>(ptx::block_count()));
-    const float worthwhile_steps = 8 + static_cast<float>(entry.tile.rows()) / 4;
-    const int rounds = static_cast<int>(mask::least<float>(
-        section_steps * ptx::reciprocal(blocks * worthwhile_steps), kScheduleThreads));
-    const float slots = mask::least(static_cast<float>(mask::most(rounds, 1)) * blocks,
-                                    static_cast<float>(params_.partials.slots));
-    // Upward of the rounding errors, yet too little to make a section's splits exceed its slots.
-    constexpr float kMargin = 1.00001F;
-    const int share = static_cast<int>(static_cast<float>(entry.steps) * slots * kMargin *
-                                       ptx::reciprocal(section_steps));
-    return mask::most(
-        mask::least(mask::least(share, params_.blocks), entry.steps / kLeastSplitSteps), 1);
   }
 
   /// Short tiles have a bucket for each length, and long ones share the rest.
@@ -136,9 +110,9 @@ class Section {
     const int section = ptx::block_index();
     tile.splits = static_cast<u16>(splits);
     if (splits > 1) {
-      tile.slot = section * partials.slots + ptx::atomic_add(&shared().slots, splits);
-      partials.joins[section * (partials.slots / 2) + ptx::atomic_add(&shared().joins, 1)] = tile;
-      ptx::atomic_or(&shared().join_rows, tile.rows());
+      tile.partial_row =
+          section * partials.rows + ptx::atomic_add(&shared().partial_rows, splits * tile.rows());
+      partials.joins[section * (partials.splits / 2) + ptx::atomic_add(&shared().joins, 1)] = tile;
     }
     QueryTile* listed = params_.work.tiles + i64{section} * params_.work.capacity + place;
     ST_NO_UNROLL
@@ -148,20 +122,22 @@ class Section {
   /// A stream's tiles are numbered by query, and then by head. Ragged streams take turns, so that
   /// the heads of a page are read at about the same time.
   ST_DEVICE Entry describe(u32 index) const {
-    const u32 stream = first_stream_ + (ragged() ? index % streams_ : index / stream_tiles_);
-    u32 number = ragged() ? index / streams_ : index % stream_tiles_;
+    const u32 inner = ragged() ? streams_ : stream_tiles_;
+    const u32 stream = first_stream_ + (ragged() ? index % inner : index / inner);
+    u32 number = ragged() ? index / inner : index % inner;
     QueryTile tile{};
-    tile.batch = stream / params_.kv_heads;
+    tile.batch = params_.kv_heads.divide(stream);
     const int run = ragged() ? runs_.run_of(number) : tile.batch + 1;
     if (ragged()) number -= runs_.first_tile(run);
     const mask::DeviceSequence sequence =
         ragged() ? runs_.sequence(run) : mask::sequence_at(params_.batch, tile.batch, 0);
-    const SequenceTiles tiles = SequenceTiles::of(params_, sequence.queries);
-    const u32 head_runs = static_cast<u32>(params_.group_heads) / tiles.packing.heads;
-    tile.packing = tiles.packing;
-    tile.alone = tiles.count == 1;
-    tile.head = (stream % params_.kv_heads * head_runs + number % head_runs) * tile.packing.heads;
-    tile.query = number / head_runs * tile.packing.queries;
+    const Cut& cut = cut_for(params_, sequence.queries);
+    tile.packing = cut.packing;
+    tile.alone = cut.tiles(sequence.queries) == 1;
+    tile.head = (params_.kv_heads.remainder(stream) * cut.head_runs.value +
+                 cut.head_runs.remainder(number)) *
+                tile.packing.heads;
+    tile.query = cut.head_runs.divide(number) * tile.packing.queries;
     tile.row = sequence.q_begin + tile.query;
     tile.queries = mask::least<int>(sequence.queries - tile.query, tile.packing.queries);
     if (sequence.keys == 0) return {tile, 0};
@@ -191,8 +167,9 @@ class Section {
     if (first >= end) return 0;
     tile.first_key = static_cast<int>(first);
     tile.end_key = static_cast<int>(end);
-    const int spanned = tile.end_key - tile.first_key / params_.tile_keys * params_.tile_keys;
-    return ceil_div(static_cast<int>(device::clamp<i64>(visited, 0, spanned)), params_.tile_keys);
+    const int shift = params_.step_shift;
+    const int spanned = tile.end_key - (tile.first_key >> shift << shift);
+    return ((static_cast<int>(device::clamp<i64>(visited, 0, spanned)) - 1) >> shift) + 1;
   }
 
   /// The span of all the tile's rows of blocks, with the count of the longest.

@@ -9,6 +9,7 @@
 namespace sparsetile::attn {
 
 inline constexpr int kProducerThreads = 128;
+inline constexpr int kConverters = 2;
 inline constexpr int kMaxStages = 4;
 inline constexpr int kQueueSteps = 8;
 
@@ -93,6 +94,8 @@ struct Tiles {
   bool holds_queries = false;
   /// Whether results are staged where those queries were, which delays the next ones.
   bool stages_in_queries = false;
+  /// Whether each converter keeps a sequence's rotary frequencies.
+  bool holds_frequencies = false;
 
   /// Consumers, one for each strip of 16 rows.
   constexpr int warps() const { return rows / 16; }
@@ -111,7 +114,11 @@ struct Tiles {
   constexpr int control_at() const {
     return rings_end() + (stages_in_queries ? 0 : rows * device::kSlabRowBytes);
   }
-  constexpr int shared_bytes() const { return control_at() + static_cast<int>(sizeof(Control)); }
+  constexpr int frequencies_at() const { return control_at() + static_cast<int>(sizeof(Control)); }
+  constexpr int shared_bytes() const {
+    return frequencies_at() +
+           (holds_frequencies ? kConverters * depth / 2 * static_cast<int>(sizeof(float)) : 0);
+  }
 };
 
 }  // namespace sparsetile::attn

@@ -54,6 +54,13 @@ struct BoxOrigin {
 inline constexpr u64 kEvictFirst = 0x12F0000000000000;
 inline constexpr u64 kEvictNormal = 0x1000000000000000;
 
+/// A hint to fetch a map before its first use.
+template <bool kAvailable = device::kIsHopper>
+ST_DEVICE void prefetch_map(const device::TensorMap& map) {
+  static_assert(kAvailable);
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 /// Loads a box, and counts all its bytes, those outside the tensor too, on the mbarrier.
 template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,

@@ -28,6 +28,11 @@ inline constexpr u64 kEvictFirst = 0;
 inline constexpr u64 kEvictNormal = 1;
 
 template <bool kAvailable = device::kIsHopper>
+ST_DEVICE void prefetch_map(const device::TensorMap& /*map*/) {
+  static_assert(kAvailable);
+}
+
+template <bool kAvailable = device::kIsHopper>
 ST_DEVICE void tensor_load(u32 target, const device::TensorMap& map, const BoxOrigin& origin,
                            u32 barrier, u64 /*policy*/ = kEvictFirst) {
   static_assert(kAvailable);

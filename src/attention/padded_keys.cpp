@@ -1,0 +1,53 @@
+#include "attention/padded_keys.h"
+
+#include "core/arithmetic.h"
+#include "core/tensor.h"
+#include "device/shared_layout.h"
+#include "gpu/tensor_map.h"
+#include "layout/copy.h"
+
+namespace sparsetile::attn {
+namespace {
+
+/// A copy costs about as much as the slow loads of this many rows' tiles.
+constexpr std::int64_t kRowsWorthACopy = 512;
+/// With more keys for each query, lengths or masks may well leave most of them unread.
+constexpr std::int64_t kMostCopiedKeysPerQuery = 8;
+
+Dims padded_shape(const Tensor& tensor) {
+  Dims shape = tensor.shape;
+  shape[3] = round_up<std::int64_t>(shape[3], device::kPieceColumns);
+  return shape;
+}
+
+std::size_t padded_bytes(const Tensor& tensor) {
+  if (gpu::fits_tensor_map(tensor)) return 0;
+  return element_count(padded_shape(tensor)) * size_of(tensor.dtype);
+}
+
+void move_to(Tensor& tensor, void* memory, void* stream) {
+  Tensor padded = Tensor::contiguous(memory, tensor.dtype, padded_shape(tensor), tensor.device);
+  padded.shape = tensor.shape;
+  layout::copy_on_gpu(tensor, padded, stream);
+  tensor = padded;
+}
+
+}  // namespace
+
+PaddedKeys::PaddedKeys(const Problem& problem, const gpu::DeviceFacts& facts) {
+  const std::int64_t sequences = problem.ragged() ? problem.batch.count : 1;
+  if (problem.paged() || !facts.is_hopper() ||
+      problem.queries() * problem.group_heads() < kRowsWorthACopy * sequences ||
+      problem.keys() > kMostCopiedKeysPerQuery * problem.queries()) {
+    return;
+  }
+  k_bytes_ = padded_bytes(problem.k);
+  v_bytes_ = padded_bytes(problem.v);
+}
+
+void PaddedKeys::place(Problem& problem, void* memory, void* stream) const {
+  if (k_bytes_ != 0) move_to(problem.k, memory, stream);
+  if (v_bytes_ != 0) move_to(problem.v, static_cast<std::byte*>(memory) + k_bytes_, stream);
+}
+
+}  // namespace sparsetile::attn
