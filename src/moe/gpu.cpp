@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <exception>
+#include <string>
 
 #include "core/errors.h"
 #include "gpu/memory.h"
@@ -83,7 +84,16 @@ class GpuEngine : public Engine {
   }
 
   void throw_if_device_failed() const {
-    if (const Fault fault{std::atomic_ref(map_.shape.status->fatal).load()}) group_.raise(fault);
+    const Fault fault{std::atomic_ref(map_.shape.status->fatal).load()};
+    if (!fault) return;
+    // One broken link can stop a whole exchange, so the transport may know more.
+    std::string remark;
+    try {
+      transport_->check();
+    } catch (const Error& error) {
+      remark = fmt::format("; {}", error.what());
+    }
+    group_.raise(fault, remark);
   }
 
   void throw_if_failed() const {
@@ -100,7 +110,7 @@ class GpuEngine : public Engine {
     } catch (const Error&) {
       failure_ = std::current_exception();
       transport_->reach({INT64_MAX, INT64_MAX});
-      // The kernels know better than a transport who is missing.
+      // The kernels name the rank that is missing.
       if (!gpu::is_capturing(stream_)) finish_calls(stream_);
       throw_if_device_failed();
       throw;

@@ -171,7 +171,7 @@ WireRow Group::sum_row() const {
   return {static_cast<int>(options_.hidden) * size_of(options_.dtype)};
 }
 
-void Group::raise(Fault fault) const {
+void Group::raise(Fault fault, std::string_view remark) const {
   const std::string_view operation = fault.in_combine() ? "combine" : "dispatch";
   const int rank = fault.rank();
   switch (fault.trouble()) {
@@ -191,8 +191,8 @@ void Group::raise(Fault fault) const {
     case Trouble::kOtherDispatch:
       fail(operation, "rank {} combines another dispatch, expected the same on every rank", rank);
     case Trouble::kTimeout:
-      fail<Timeout>(operation, "rank {} has gone, or did not answer within {} s", rank,
-                    options_.timeout);
+      fail<Timeout>(operation, "rank {} has gone, or did not answer within {} s{}", rank,
+                    options_.timeout, remark);
     case Trouble::kOutOfOrder:
       fail(operation, "rank {} is in another call, expected the same calls in the same order",
            rank);

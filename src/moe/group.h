@@ -54,8 +54,8 @@ class Group {
   int dispatch_stride() const;
   WireRow sum_row() const;
 
-  /// Throws the error that a fault stands for.
-  [[noreturn]] void raise(Fault fault) const;
+  /// Throws the error that a fault stands for. A time-out's ends with `remark`.
+  [[noreturn]] void raise(Fault fault, std::string_view remark = {}) const;
 
  private:
   void check_sizes(std::string_view operation, int ranks) const;

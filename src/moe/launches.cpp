@@ -21,6 +21,12 @@ gpu::KernelSpec receive_spec() {
           kStepThreads};
 }
 
+/// A group mostly has few multiprocessors, where sums leave faster from registers.
+ReducePath sum_path(int architecture, bool aligned) {
+  const ReducePath path = reduce_path(architecture, aligned);
+  return path == ReducePath::kStaged ? ReducePath::kStagedLoads : path;
+}
+
 gpu::KernelSpec sum_spec(DType dtype, ReducePath path) {
   return {"moe_sum", "moe/kernels/sum.cuh",
           fmt::format("moe::sum<device::Half::{}, moe::ReducePath({})>",
@@ -44,7 +50,7 @@ bool starts_aligned(const RowSpan& rows) {
 }  // namespace
 
 std::vector<gpu::KernelSpec> group_kernels(DType dtype, int architecture) {
-  return {send_spec(), receive_spec(), sum_spec(dtype, reduce_path(architecture, true)),
+  return {send_spec(), receive_spec(), sum_spec(dtype, sum_path(architecture, true)),
           sum_spec(dtype, ReducePath::kElements)};
 }
 
@@ -59,7 +65,7 @@ void load_group_kernels(const GroupOptions& options) {
 StepKernels::StepKernels(const GroupOptions& options, const GroupShape& shape) {
   const int device = options.device.index;
   const auto sum = [&](bool aligned) {
-    const ReducePath path = reduce_path(gpu::device_facts(device).architecture, aligned);
+    const ReducePath path = sum_path(gpu::device_facts(device).architecture, aligned);
     return StepKernel{&gpu::load_kernel(sum_spec(options.dtype, path), device),
                       int{sizeof(StepScratch)} + sum_warps(path) * reduce_warp_bytes(path)};
   };

@@ -15,7 +15,8 @@ using device::Words4;
 template <bool kAligned>
 class TokenPiece {
  public:
-  static constexpr int kVectors = kAligned ? 8 : 1;
+  /// Converting to e4m3 without its instruction takes registers.
+  static constexpr int kVectors = !kAligned ? 1 : (device::kHasFp8 ? 8 : 4);
   static constexpr int kBytes = kVectors * kWarpVectorBytes;
 
   static ST_DEVICE int element_bytes(const SendParams& params) {

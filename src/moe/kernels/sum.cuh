@@ -134,6 +134,8 @@ ST_DEVICE void sum(const SumParams& params) {
   const GroupShape& shape = params.shape;
   const Step step(shape, params.orders);
   const OwnCall own = read_own_call(params, step);
+  u32* const turns = reinterpret_cast<StepScratch*>(ptx::shared_memory())->sums;
+  if (ptx::thread_index() == 0) *turns = 0;
   if (own.is_void || !step.begin()) {
     if (leads_grid()) shape.control->owes_combine = 0;
     stamp_node_sums(params, {0, 0, step.failure()});
@@ -160,13 +162,12 @@ ST_DEVICE void sum(const SumParams& params) {
     fill_results_with_nan(params);
   } else if (warp < sum_warps(kPath)) {
     const RouteLayout layout{shape};
-    const int blocks = ptx::block_count();
     RowReducer<kType, kPath> reducer(ptx::shared_memory() + sizeof(StepScratch) +
                                      warp * reduce_warp_bytes(kPath));
     reducer.run(ListedSums{params, params.routes + layout.list_at(params.round, params.level),
                            layout.record_words()},
                 {own.sums, shape.hidden, shape.top_k},
-                {warp * blocks + ptx::block_index(), sum_warps(kPath) * blocks});
+                {ptx::block_index(), ptx::block_count(), turns, sum_warps(kPath)});
   }
   step.finish();
 }
