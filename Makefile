@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc)
 
 BUILD_PACKAGES := g++ cmake ninja-build libfmt-dev libxxhash-dev libhwy-dev nlohmann-json3-dev \
 	libcli11-dev
-TEST_PACKAGES := ccache libgtest-dev libgmock-dev libboost-context-dev
+TEST_PACKAGES := ccache libgtest-dev libgmock-dev libboost-context-dev openmpi-bin
 LINT_PACKAGES := git clang-format clang-tidy-22 libclang-rt-22-dev libomp-22-dev
 LINT_WHEELS := 'ruff>=0.14,<1' 'mypy>=1.18,<3' numpy 'apache-tvm-ffi<0.2'
 

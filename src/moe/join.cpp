@@ -150,8 +150,7 @@ Rank join(const Communicator& communicator, const GroupOptions& options) {
 
   std::unique_ptr<Transport> transport;
   if (group->on_gpu()) {
-    transport =
-        cuda_transport(communicator, group->options(), gpu_footprint(*group, rank).buffer_bytes);
+    transport = cuda_transport(communicator, *group, gpu_footprint(*group, rank).buffer_bytes);
   } else {
     transport = std::make_unique<LauncherTransport>(communicator, options.timeout);
   }

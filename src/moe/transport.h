@@ -15,6 +15,8 @@
 
 namespace sparsetile::moe {
 
+class Group;
+
 /// A place in the order of a rank's launches.
 struct Mark {
   std::int64_t dispatches = 0;
@@ -66,10 +68,9 @@ std::vector<std::unique_ptr<Transport>> thread_transports(std::span<const Device
                                                           std::span<const std::size_t> window_bytes,
                                                           double timeout);
 
-/// CUDA IPC within a node and NCCL across nodes. All ranks call it, with checked `options` whose
-/// defaults are filled in, and it fails on all or none. It allocates this rank's window on
-/// `options.device`; the sizes differ by rank.
-std::unique_ptr<Transport> cuda_transport(const Communicator& communicator,
-                                          const GroupOptions& options, std::size_t window_bytes);
+/// CUDA IPC within a node and NCCL across nodes. All ranks call it, and it fails on all or none. It
+/// allocates this rank's window; the sizes differ by rank.
+std::unique_ptr<Transport> cuda_transport(const Communicator& communicator, const Group& group,
+                                          std::size_t window_bytes);
 
 }  // namespace sparsetile::moe

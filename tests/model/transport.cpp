@@ -5,8 +5,7 @@
 namespace sparsetile::moe {
 
 std::unique_ptr<Transport> cuda_transport(const Communicator& /*communicator*/,
-                                          const GroupOptions& /*options*/,
-                                          std::size_t /*window_bytes*/) {
+                                          const Group& /*group*/, std::size_t /*window_bytes*/) {
   fail<Unsupported>("join", "the host model's card belongs to one process");
 }
 

@@ -16,7 +16,7 @@ constexpr Mpi::Handle kMpichErrorsReturn = 0x54000001;
 void* find_mpi() {
   if (dlsym(RTLD_DEFAULT, "MPI_Initialized") != nullptr) return RTLD_DEFAULT;
   for (const char* file :
-       {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.0", "libmpi.so"}) {
+       {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1", "libmpi.so"}) {
     if (void* library = dlopen(file, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD)) return library;
   }
   fail<Unsupported>("mpi_communicator", "this process has loaded no shared MPI library");

@@ -3,10 +3,13 @@
 
 #include "moe/transport.h"
 
+#include <set>
+
 #include "core/arithmetic.h"
 #include "gpu/cuda/cards.h"
 #include "gpu/memory.h"
 #include "moe/collective.h"
+#include "moe/group.h"
 #include "moe/transports/cuda/network.h"
 
 namespace sparsetile::moe {
@@ -39,32 +42,20 @@ MappedWindow map_window(const gpu::MemoryHandle& handle, int device, int owner) 
 }
 
 /// The rank's forwarders on other nodes, and the ranks there that it forwards for.
-std::vector<int> peers_across_nodes(const std::vector<int>& nodes, int rank) {
-  const auto forwards = [&](int forwarder, int source) {
-    const auto place = [&](int r) {
-      return std::count(nodes.begin(), nodes.begin() + r, nodes[r]);
-    };
-    return place(source) % std::ranges::count(nodes, nodes[forwarder]) == place(forwarder);
-  };
-  std::vector<int> peers;
-  for (int other = 0; other < std::ssize(nodes); ++other) {
-    if (nodes[other] != nodes[rank] && (forwards(other, rank) || forwards(rank, other)))
-      peers.push_back(other);
-  }
-  return peers;
+std::vector<int> peers_across_nodes(const Group& group, int rank) {
+  std::set<int> peers(group.lanes(rank).begin(), group.lanes(rank).end());
+  for (int node = 0; node < group.nodes(); ++node) peers.insert(group.forwarder(rank, node));
+  peers.erase(rank);
+  return {peers.begin(), peers.end()};
 }
 
 class CudaTransport : public Transport {
  public:
-  CudaTransport(const Communicator& communicator, const GroupOptions& options,
-                std::size_t window_bytes)
+  CudaTransport(const Communicator& communicator, const Group& group, std::size_t window_bytes)
       : windows_(communicator.ranks) {
     const int rank = communicator.rank;
-    const int device = options.device.index;
-    std::vector<int> neighbours;
-    for (int other = 0; other < communicator.ranks; ++other) {
-      if (options.nodes[other] == options.nodes[rank]) neighbours.push_back(other);
-    }
+    const int device = group.options().device.index;
+    const std::vector<int>& neighbours = group.members(group.node_of(rank));
     gpu::MemoryHandle handle;
     together<DeviceError>(communicator, [&] {
       own_ = gpu::Buffer(device, round_up(window_bytes, kDevicePageBytes));
@@ -81,8 +72,8 @@ class CudaTransport : public Transport {
                           : mapped_.emplace_back(map_window(handles[other], device, other)).get();
       }
     });
-    if (std::ssize(neighbours) < communicator.ranks) {
-      network_.emplace(communicator, options, peers_across_nodes(options.nodes, rank));
+    if (group.nodes() > 1) {
+      network_.emplace(communicator, group.options(), peers_across_nodes(group, rank));
     }
   }
 
@@ -108,9 +99,9 @@ class CudaTransport : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> cuda_transport(const Communicator& communicator,
-                                          const GroupOptions& options, std::size_t window_bytes) {
-  return std::make_unique<CudaTransport>(communicator, options, window_bytes);
+std::unique_ptr<Transport> cuda_transport(const Communicator& communicator, const Group& group,
+                                          std::size_t window_bytes) {
+  return std::make_unique<CudaTransport>(communicator, group, window_bytes);
 }
 
 }  // namespace sparsetile::moe
