@@ -1,4 +1,4 @@
-add_executable(io_tests io_test.cpp)
-target_link_libraries(io_tests PRIVATE sparsetile_static GTest::gmock_main)
-target_compile_options(io_tests PRIVATE -O0)
-gtest_discover_tests(io_tests DISCOVERY_MODE PRE_TEST)
+# These run under the address sanitizer, in tests/sanitizers.
+add_library(sparsetile_io_tests OBJECT io_test.cpp)
+target_link_libraries(sparsetile_io_tests PUBLIC sparsetile_internal GTest::gmock)
+target_compile_options(sparsetile_io_tests PRIVATE -O0)
