@@ -114,7 +114,8 @@ class KVCache:
                 raise wrong_type(name, "fp8_scales", fp8_scales, "a pair (k_scale, v_scale)")
             scales = [reals(name, "fp8_scales", part) for part in fp8_scales]
         shape = (self.layers, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
-        rotation = (rope and rope._handle.number, boolean(name, "inline_rope", inline_rope))
+        rope_number = None if rope is None else rope._handle.number
+        rotation = (rope_number, boolean(name, "inline_rope", inline_rope))
         lists = [number for part in scales for number in part.buffer_info()]
         self._kind = first_kind(_CREATE, like)
         self._like = self._kind.empty(like, (1,))
@@ -199,11 +200,12 @@ class KVCache:
         or -1 for a root. Raises CacheFull if there are too few pages.
         """
         result = array("q", [0])
-        lists = [result, integers("begin", "seqs", seqs), integers("begin", "lengths", lengths)]
+        seqs, lengths = integers("begin", "seqs", seqs), integers("begin", "lengths", lengths)
+        lists: Scalars = result.buffer_info() + seqs.buffer_info() + lengths.buffer_info()
         if parents is not None:
-            lists += _trees(parents)
-        places = [number for one in lists for number in one.buffer_info()]
-        self._kind.run(_BEGIN, (self._memory,), (), (self._handle.number, *places))
+            sizes, nodes = _trees(parents)
+            lists += sizes.buffer_info() + nodes.buffer_info()
+        self._kind.run(_BEGIN, (self._memory,), (), (self._handle.number, *lists))
         return Step(self, Handle(result[0]))
 
     def accept(self, seq: int, leaf: int) -> None:
@@ -233,7 +235,7 @@ class KVCache:
         return k, v
 
 
-def _trees(parents: Any) -> list[array[int]]:
+def _trees(parents: Any) -> tuple[array[int], array[int]]:
     """The size of each tree, and all their nodes."""
     if not hasattr(parents, "__iter__"):
         raise wrong_type("begin", "parents", parents, "a tree or None for each sequence")
@@ -243,4 +245,4 @@ def _trees(parents: Any) -> list[array[int]]:
         if tree is not None:
             nodes += integers("begin", "an entry of parents", tree)
         sizes.append(len(nodes) - before)
-    return [sizes, nodes]
+    return sizes, nodes

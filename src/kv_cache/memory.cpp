@@ -135,7 +135,7 @@ void Memory::place_tables(const KVCacheConfig& config) {
              .sequences = take<i32>(kSequenceFields * seqs),
              .tokens = take<i32>(kTokenFields * tokens),
              .frequencies = take<u64>(frequency_rows * pairs),
-             .radians = take<float>(frequency_rows * pairs),
+             .radians = config.inline_rope ? take<float>(frequency_rows * pairs) : nullptr,
              .lists = lists.in(take<u8>(lists.bytes())),
              .max_seqs = static_cast<i32>(seqs),
              .max_tokens = static_cast<i32>(tokens),

@@ -45,7 +45,7 @@ void apply_on_cpu(const rope::Move& move, const rope::Spectrum& spectrum, const 
   }
   const rope::Frequencies frequencies(spectrum, length);
   std::array<u64, rope::kMaxPairs> table{};
-  for (i32 pair = 0; pair < move.pairing.pairs; ++pair) table[pair] = frequencies.of_pair(pair);
+  frequencies.for_each(0, 1, [&](i32 pair, u64 frequency) { table[pair] = frequency; });
   rope::move_on_cpu(move, {table.data(), nullptr, 0});
 }
 

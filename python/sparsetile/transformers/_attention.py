@@ -7,8 +7,8 @@ import torch
 from sparsetile._attention import attention
 from sparsetile._errors import InvalidArgument, Unsupported
 from sparsetile._tracing.combinable import Function
-from sparsetile.transformers._cache import NAME, Unstored, unstored
-from sparsetile.transformers._mask import Mask
+from sparsetile.transformers._cache import Unstored, unstored
+from sparsetile.transformers._mask import NAME, Mask
 
 # Some models pass these, and their results would be wrong without them.
 _FOREIGN = ("head_mask", "indices", "block_indices", "cache")
@@ -36,7 +36,7 @@ def attention_forward(
     for name in _FOREIGN:
         if others.get(name) is not None:
             raise Unsupported(f"{NAME}: the model passes {name}, expected plain attention")
-    options = {"scale": scaling, "softcap": softcap, "sink": s_aux}
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux}
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     mask = attention_mask
     if mask is None:
@@ -67,8 +67,8 @@ def attention_forward(
             options["mask"] = lambda b, h, q, kv: table[b, h, q, kv]
         else:
             # Its lowest number stands for "hidden", and would overflow on the way to a logit.
-            options["mask"] = lambda b, h, q, kv: table[b, h, q, kv] > hidden
             hidden = torch.finfo(table.dtype).min / 2
+            options["mask"] = lambda b, h, q, kv: table[b, h, q, kv] > hidden
             biases.append(table)
     return attention(q, k, v, score=_adding(biases, first), q_offset=first, **options)[0], None
 

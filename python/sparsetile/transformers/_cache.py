@@ -18,9 +18,7 @@ from transformers.cache_utils import CacheLayerMixin
 from sparsetile._errors import CacheFull, InvalidArgument, Unsupported
 from sparsetile._kv_cache import KVCache, Step
 from sparsetile._scalars import integer, optional_integer
-from sparsetile.transformers._mask import Mask
-
-NAME = "sparsetile.transformers"
+from sparsetile.transformers._mask import NAME, Mask
 
 _MARK = "_sparsetile_unstored"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}

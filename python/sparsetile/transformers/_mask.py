@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import masking_utils
 
+from sparsetile._errors import Unsupported
 from sparsetile._tracing.combinable import Function
+
+NAME = "sparsetile.transformers"
+
+
+def _captured(function: Any, maker: Function, name: str) -> Any:
+    """A variable of a function that transformers' `maker` has returned; else None."""
+    code = getattr(function, "__code__", None)
+    if code is None or code not in maker.__code__.co_consts or name not in code.co_freevars:
+        return None
+    return function.__closure__[code.co_freevars.index(name)].cell_contents
 
 
 def _parts(function: Function) -> list[Function]:
     """The functions that transformers has joined with "and"."""
-    if getattr(function, "__qualname__", "") != "and_masks.<locals>.and_mask":
-        return [function]
-    joined = inspect.getclosurevars(function).nonlocals.get("mask_functions")
+    joined = _captured(function, masking_utils.and_masks, "mask_functions")
     return [part for inner in joined for part in _parts(inner)] if joined else [function]
 
 
 def _window_of(function: Function) -> int | None:
-    if getattr(function, "__qualname__", "") != "sliding_window_overlay.<locals>.inner_mask":
-        return None
-    window = inspect.getclosurevars(function).nonlocals.get("sliding_window")
+    window = _captured(function, masking_utils.sliding_window_overlay, "sliding_window")
     return window if isinstance(window, int) else None
 
 
@@ -84,12 +90,21 @@ class Mask:
     def contiguous(self) -> Mask:
         return self
 
+    def __radd__(self, scores: object) -> NoReturn:
+        raise Unsupported(
+            f"{NAME}: the model works attention out by itself, expected one that calls "
+            "transformers' AttentionInterface"
+        )
+
     @cached_property
+    def _is_padded(self) -> bool:
+        return self.padding is not None and not bool(self.padding.all())
+
+    @property
     def function(self) -> Function | None:
         """What `causal` and `window` leave to do."""
-        rule, first, padding = self.rule, self.kv_offset, self.padding
-        if padding is not None and not torch.compiler.is_compiling() and bool(padding.all()):
-            padding = None
+        rule, first = self.rule, self.kv_offset
+        padding = self.padding if torch.compiler.is_compiling() or self._is_padded else None
         if rule is None:
             return None if padding is None else lambda b, h, q, kv: padding[b, kv]
         if padding is None:

@@ -77,7 +77,7 @@ struct Tables {
   i32* sequences;    // [kSequenceFields, max_seqs]
   i32* tokens;       // [kTokenFields, max_tokens]
   u64* frequencies;  // [frequency_rows, pairs]
-  float* radians;    // the same, as KeyRotation takes them
+  float* radians;    // the same as KeyRotation takes them, or null
   mask::Blocks lists;
   i32 max_seqs;
   i32 max_tokens;

@@ -68,12 +68,12 @@ constexpr void write_frequencies(const PrepareParams& params, const Entry& entry
   const i32 pairs = params.spectrum.pairing.pairs;
   if (b >= params.tables.frequency_rows || team.member >= pairs) return;
   const rope::Frequencies frequencies(params.spectrum, entry.rope_length);
-  for (i32 pair = team.member; pair < pairs; pair += team.size) {
-    const u64 frequency = frequencies.of_pair(pair);
+  frequencies.for_each(team.member, team.size, [&](i32 pair, u64 frequency) {
     params.tables.frequencies[b * pairs + pair] = frequency;
+    if (params.tables.radians == nullptr) return;
     params.tables.radians[b * pairs + pair] = static_cast<float>(
         static_cast<double>(static_cast<i64>(frequency >> 1)) * (6.283185307179586 * 0x1p-63));
-  }
+  });
 }
 
 /// The bits of a word of columns that lie before `column`.

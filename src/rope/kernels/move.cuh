@@ -194,9 +194,8 @@ ST_DEVICE void apply(const ApplyParams& params) {
   const Frequencies frequencies(
       params.spectrum, params.length < 0 ? length_of_positions(move, shared) : params.length);
   // A thread reads back only what it wrote.
-  for (i32 pair = ptx::thread_index(); pair < move.pairing.pairs; pair += kThreads) {
-    shared.frequencies[pair] = frequencies.of_pair(pair);
-  }
+  frequencies.for_each(ptx::thread_index(), kThreads,
+                       [&](i32 pair, u64 frequency) { shared.frequencies[pair] = frequency; });
   const i64 units = i64{move.tokens} * params.items.blocks;
   ST_NO_UNROLL
   for (i64 unit = ptx::block_index(); unit < units; unit += ptx::block_count()) {

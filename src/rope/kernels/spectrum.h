@@ -61,31 +61,42 @@ constexpr i64 length_after(i64 position) { return position + (position < 0x7FFFF
 /// The frequencies of one sequence.
 class Frequencies {
  public:
-  constexpr Frequencies(const Spectrum& spectrum, i64 length) : turns_(spectrum.turns) {
+  constexpr Frequencies(const Spectrum& spectrum, i64 length)
+      : pairs_(spectrum.pairing.pairs), turns_(spectrum.turns) {
     if (spectrum.stretch == Stretch::kNone || length <= spectrum.threshold) return;
-    const i32 pairs = spectrum.pairing.pairs;
     if (spectrum.stretch == Stretch::kSecondSet) {
-      turns_ += pairs;
-    } else if (pairs > 1) {
+      turns_ += pairs_;
+    } else if (pairs_ > 1) {
       // The base grows by `growth ** (pairs / (pairs - 1))`.
       const double excess = static_cast<double>(length - spectrum.threshold);
       const double growth = 1 + spectrum.factor * excess / static_cast<double>(spectrum.threshold);
-      ratio_ = precise_exp(-precise_log(growth) / (pairs - 1));
+      ratio_ = precise_exp(-precise_log(growth) / (pairs_ - 1));
     }
   }
 
-  /// In the form that `phase_at` takes.
-  constexpr u64 of_pair(i32 pair) const {
-    double turns = turns_[pair];
-    double power = ratio_;
-    for (i32 bits = ratio_ == 1 ? 0 : pair; bits > 0; bits >>= 1, power *= power) {
-      if ((bits & 1) != 0) turns *= power;
+  /// Calls `take(pair, frequency)` for every `step`th pair from `first` on. A frequency is in the
+  /// form that `phase_at` takes.
+  template <class Take>
+  constexpr void for_each(i32 first, i32 step, const Take& take) const {
+    const double stride = ratio_to_the(step);
+    double shrink = ratio_to_the(first);
+    for (i32 pair = first; pair < pairs_; pair += step, shrink *= stride) {
+      const double turns = turns_[pair] * shrink;
+      const double fraction = turns - static_cast<double>(static_cast<i64>(turns));
+      take(pair, static_cast<u64>(static_cast<i64>(fraction * 0x1p63)) << 1);
     }
-    const double fraction = turns - static_cast<double>(static_cast<i64>(turns));
-    return static_cast<u64>(static_cast<i64>(fraction * 0x1p63)) << 1;
   }
 
  private:
+  constexpr double ratio_to_the(i32 exponent) const {
+    double result = 1;
+    for (double power = ratio_; exponent > 0; exponent >>= 1, power *= power) {
+      if ((exponent & 1) != 0) result *= power;
+    }
+    return result;
+  }
+
+  i32 pairs_;
   const double* turns_;
   double ratio_ = 1;
 };
