@@ -38,7 +38,7 @@ def integers(operation: str, name: str, values: Any) -> array[int]:
     try:
         if type(values) is not list:
             values = values.tolist() if hasattr(values, "tolist") else list(values)
-        # Three times as fast as array's own conversion.
+        # Twice as fast as array's own conversion.
         return array("q", struct.pack(f"{len(values)}q", *values))
     except (TypeError, struct.error):
         raise wrong_type(operation, name, values, "a list of 64-bit integers") from None

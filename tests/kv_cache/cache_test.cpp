@@ -18,6 +18,7 @@ class Caching : public BackendTest {
 
   static void run_trials(Setting setting, int trials, int operations) {
     if (on_model()) setting.longest_step = 20;
+    setting.odd_pages |= !on_gpu();
     for (int seed = 0; seed < trials; ++seed) {
       Trial trial(setting, device(), seed);
       for (int i = 0; i < operations; ++i) {
@@ -34,7 +35,9 @@ class Caching : public BackendTest {
 };
 
 TEST_P(Caching, RandomOperations) {
-  run_trials(usual(), seeds(2, on_gpu() ? 4 : 15), seeds(25, 60));
+  Setting setting = usual();
+  setting.odd_pages = !on_model();
+  run_trials(setting, seeds(2, on_gpu() ? 4 : 15), seeds(25, 60));
 }
 
 TEST_P(Caching, E4m3Pages) {

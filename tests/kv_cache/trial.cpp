@@ -69,13 +69,14 @@ Attended attend_naively(const Numbers& q, const std::vector<Numbers>& keys,
 
 Trial::Trial(const Setting& setting, Device device, std::uint64_t seed)
     : setting_(setting), device_(device), random_(seed) {
-  config_ = {.layers = kLayers,
-             .kv_heads = random_.between(1, 2),
-             .head_dim = setting.head_dim,
-             .value_dim = setting.value_dim,
-             .dtype = setting.dtype,
-             .page_size = random_.pick({1, 3, 16, 16, 64}),
-             .inline_rope = setting.inline_rope};
+  config_ = {
+      .layers = kLayers,
+      .kv_heads = random_.between(1, 2),
+      .head_dim = setting.head_dim,
+      .value_dim = setting.value_dim,
+      .dtype = setting.dtype,
+      .page_size = setting.odd_pages ? random_.pick({1, 3, 16, 64}) : random_.pick({8, 16, 16, 64}),
+      .inline_rope = setting.inline_rope};
   config_.limits = {ceil_div(4 * setting.longest_step, config_.page_size) + 4, kMostSequences + 2,
                     kMostSequences * setting.longest_step + 3};
   heads_ = config_.kv_heads * random_.between(1, 2);

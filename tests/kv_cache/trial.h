@@ -23,6 +23,8 @@ struct Setting {
   /// `attend` gets a window, a mask function and a score function of its own.
   bool functions = false;
   std::int64_t longest_step = 200;
+  /// Pages of 1 and 3 tokens too, which take another loader.
+  bool odd_pages = false;
 };
 
 /// The arrays of a call of `attend` for one layer.

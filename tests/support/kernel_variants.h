@@ -10,6 +10,7 @@
 #include "attention/kernels.h"
 #include "gpu/kernel_list.h"
 #include "indexer/plan.h"
+#include "kv_cache/kernels.h"
 #include "mla/plan.h"
 #include "moe/reduce_problem.h"
 
@@ -77,8 +78,7 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   add(moe::group_kernels(DType::kFloat16, architecture));
   add(moe::reduce_rows_kernels(architecture));
   add({moe::reduce_rows_kernel(DType::kBFloat16, moe::ReducePath::kVectors)});
-  add(kv::tuned_kernels());
-  add(rope::tuned_kernels());
+  add(kv::kernels(architecture));
   add(layout::tuned_kernels());
   add(pages::tuned_kernels());
   std::ranges::sort(kernels);
