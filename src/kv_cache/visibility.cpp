@@ -5,52 +5,75 @@ namespace {
 
 using In = const Expression&;
 
-Table table_of(const Memory& memory, i32* data, std::int64_t fields, std::int64_t columns) {
-  return Table(memory.integers(data, {fields, columns}, {columns, 1}));
+std::vector<Table> tables_of(const Memory& memory, i32* data, int fields, std::int64_t length) {
+  std::vector<Table> tables;
+  for (int field = 0; field < fields; ++field) {
+    tables.emplace_back(memory.integers(data + field * length, {length}, {1}));
+  }
+  return tables;
 }
 
 }  // namespace
 
+/// A query and a key. A kernel unrolls its function 64 times, so nothing is recorded twice.
+class Visibility::Pair {
+ public:
+  Pair(const Visibility& owner, In b, In q, In kv)
+      : tokens_(owner.tokens_),
+        sinks_(owner.sequences_[kSinks][b]),
+        sink_end_(owner.sequences_[kSinkEnd][b]),
+        dropped_(owner.sequences_[kDropped][b]),
+        origin_(owner.sequences_[kOrigin][b]),
+        query_(origin_ + q),
+        key_(origin_ + kv),
+        is_past_(kv < owner.sequences_[kPast][b]),
+        key_place_(math::where(is_past_, kv, tokens_[kPlace][key_])) {}
+
+  Expression is_visible() const {
+    const Expression entry = tokens_[kEntry][query_];
+    const Expression is_ancestor =
+        (tokens_[kEntry][key_] <= entry) & (entry < tokens_[kExit][key_]);
+    const Expression is_kept = (key_place_ < sinks_) | (key_place_ > tokens_[kHorizon][query_]);
+    return (is_past_ | is_ancestor) & is_kept;
+  }
+
+  Expression query_position() const { return position(tokens_[kPlace][query_]); }
+  Expression key_position() const { return position(key_place_); }
+
+ private:
+  Expression position(In place) const {
+    return place + math::where(place < sink_end_, 0, dropped_);
+  }
+
+  const std::vector<Table>& tokens_;
+  Expression sinks_;
+  Expression sink_end_;
+  Expression dropped_;
+  Expression origin_;
+  /// Among the step's tokens. That of a key from before the step means nothing.
+  Expression query_;
+  Expression key_;
+  Expression is_past_;
+  Expression key_place_;
+};
+
 Visibility::Visibility(const Memory& memory)
     : sequences_(
-          table_of(memory, memory.tables().sequences, kSequenceFields, memory.tables().max_seqs)),
-      tokens_(table_of(memory, memory.tables().tokens, kTokenFields, memory.tables().max_tokens)),
-      mask_([this](In b, In, In q, In kv) { return allows(b, q, kv); }) {}
-
-Expression Visibility::of_sequence(SequenceField field, In b) const {
-  return sequences_(int{field}, b);
-}
-
-Expression Visibility::of_token(TokenField field, In b, In index) const {
-  return tokens_(int{field}, of_sequence(kOrigin, b) + index);
-}
-
-Expression Visibility::of_key(TokenField field, In b, In index, In earlier) const {
-  return math::where(index < of_sequence(kPast, b), earlier, of_token(field, b, index));
-}
-
-Expression Visibility::position(In b, In index) const {
-  const Expression place = of_key(kPlace, b, index, index);
-  return place + math::where(place < of_sequence(kSinkEnd, b), 0, of_sequence(kDropped, b));
-}
-
-Expression Visibility::allows(In b, In q, In kv) const {
-  const Expression entry = of_token(kEntry, b, q);
-  const Expression place = of_key(kPlace, b, kv, kv);
-  const Expression precedes =
-      (of_key(kEntry, b, kv, 0) <= entry) & (entry < of_key(kExit, b, kv, kNoWindow));
-  return precedes & ((place < of_sequence(kSinks, b)) | (place > of_token(kHorizon, b, q)));
-}
+          tables_of(memory, memory.tables().sequences, kSequenceFields, memory.tables().max_seqs)),
+      tokens_(tables_of(memory, memory.tables().tokens, kTokenFields, memory.tables().max_tokens)),
+      mask_([this](In b, In, In q, In kv) { return Pair(*this, b, q, kv).is_visible(); }) {}
 
 MaskFunction Visibility::placed(const MaskFunction& function) const {
   return MaskFunction([&](In b, In h, In q, In kv) {
-    return allows(b, q, kv) & function(b, h, position(b, q), position(b, kv));
+    const Pair pair(*this, b, q, kv);
+    return pair.is_visible() & function(b, h, pair.query_position(), pair.key_position());
   });
 }
 
 ScoreFunction Visibility::placed(const ScoreFunction& function) const {
   return ScoreFunction([&](In x, In b, In h, In q, In kv) {
-    return function(x, b, h, position(b, q), position(b, kv));
+    const Pair pair(*this, b, q, kv);
+    return function(x, b, h, pair.query_position(), pair.key_position());
   });
 }
 

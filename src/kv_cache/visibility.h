@@ -3,6 +3,8 @@
 // Attention numbers a sequence's keys by where they lie in its pages. These functions look up what
 // those numbers stand for in the step's tables, so one compiled kernel serves every step.
 
+#include <vector>
+
 #include "kv_cache/memory.h"
 #include "sparsetile/expression.h"
 
@@ -20,17 +22,11 @@ class Visibility {
   ScoreFunction placed(const ScoreFunction& function) const;
 
  private:
-  Expression of_sequence(SequenceField field, const Expression& b) const;
-  /// For a new token that is key `index` of sequence `b`.
-  Expression of_token(TokenField field, const Expression& b, const Expression& index) const;
-  /// The same for a new token, and `earlier` for a key from before the step.
-  Expression of_key(TokenField field, const Expression& b, const Expression& index,
-                    const Expression& earlier) const;
-  Expression position(const Expression& b, const Expression& index) const;
-  Expression allows(const Expression& b, const Expression& q, const Expression& kv) const;
+  class Pair;
 
-  Table sequences_;
-  Table tokens_;
+  /// One for each SequenceField, and each TokenField.
+  std::vector<Table> sequences_;
+  std::vector<Table> tokens_;
   MaskFunction mask_;
 };
 

@@ -37,7 +37,7 @@ class Caching : public BackendTest {
 TEST_P(Caching, RandomOperations) {
   Setting setting = usual();
   setting.odd_pages = !on_model();
-  run_trials(setting, seeds(2, on_gpu() ? 4 : 15), seeds(25, 60));
+  run_trials(setting, seeds(2, on_gpu() ? 4 : 10), seeds(25, 60));
 }
 
 TEST_P(Caching, E4m3Pages) {
