@@ -119,7 +119,12 @@ class MpiChannel {
   }
 
   ~MpiChannel() {
-    if (!is_broken_ && mpi().is_running()) mpi().free.status(&communicator_);
+    if (is_broken_ || !mpi().is_running()) return;
+    // MPICH ends a process that frees a communicator on which a peer's message is waiting.
+    int is_waiting = 0;
+    Mpi::Status ignored{};
+    mpi().probe.status(mpi().any_source, kMpiTag, communicator_, &is_waiting, &ignored);
+    if (is_waiting == 0) mpi().free.status(&communicator_);
   }
 
   MpiChannel(const MpiChannel&) = delete;

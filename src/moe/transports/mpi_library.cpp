@@ -11,6 +11,7 @@ using MpiText = std::array<char, 8192>;
 // What MPICH's ABI fixes.
 constexpr Mpi::Handle kMpichByte = 0x4C00010D;
 constexpr Mpi::Handle kMpichErrorsReturn = 0x54000001;
+constexpr int kMpichAnySource = -2;
 
 /// Loads nothing: only the MPI that made a communicator knows it.
 void* find_mpi() {
@@ -47,6 +48,7 @@ Mpi open_mpi_library() {
   if (!opened.is_open_mpi) {
     opened.byte_type = kMpichByte;
     opened.errors_return = kMpichErrorsReturn;
+    opened.any_source = kMpichAnySource;
   }
   return opened;
 }

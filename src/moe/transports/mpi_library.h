@@ -21,6 +21,7 @@ struct Mpi {
   void* library;
   Handle byte_type = 0;
   Handle errors_return = 0;
+  int any_source = -1;
   bool is_open_mpi = false;
 
   Call<int*> initialized{library, "MPI_Initialized"};
@@ -39,6 +40,7 @@ struct Mpi {
   Call<void*, int, Handle, int, int, Handle, Handle*> send{library, "MPI_Isend"};
   Call<void*, int, Handle, int, int, Handle, Handle*> receive{library, "MPI_Irecv"};
   Call<Handle*, int*, Status*> test{library, "MPI_Test"};
+  Call<int, int, Handle, int*, Status*> probe{library, "MPI_Iprobe"};
   Call<Handle*> cancel{library, "MPI_Cancel"};
   Call<Handle*> forget{library, "MPI_Request_free"};
 
