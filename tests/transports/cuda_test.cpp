@@ -92,7 +92,9 @@ void expect_all_name_the_last_rank(const std::vector<int>& nodes, Ending ending,
       EXPECT_TRUE(refuses<Timeout>(step, "", fmt::format("rank {} ", last)));
       EXPECT_THROW(step(), Timeout);
     }
-    if (ending == Ending::kNeverCalls) meet(communicator);
+    if (ending == Ending::kDies) return;
+    moe::Rank afresh = moe::join(communicator, card_options(nodes));
+    expect_exact_passes(afresh, stream);
   });
 }
 
@@ -137,7 +139,7 @@ TEST_F(GpuProcesses, NameARankThatDiesOnOneOfThreeNodes) {
   expect_all_name_the_last_rank({0, 1, 2}, Ending::kDies, false);
 }
 
-TEST_F(GpuProcesses, NameARankThatNeverCalls) {
+TEST_F(GpuProcesses, NameARankThatNeverCallsAndCanJoinAgain) {
   expect_all_name_the_last_rank({0, 1, 2}, Ending::kNeverCalls, false);
 }
 

@@ -55,6 +55,7 @@ constexpr ReducePath reduce_path(int architecture, bool aligned) {
 /// A warp's load or store of 16 bytes a lane.
 inline constexpr int kWarpVectorBytes = 512;
 inline constexpr int kStagedVectors = 7;
+/// More is no better: with a fourth for each warp, 8 multiprocessors took over 10% longer.
 inline constexpr int kStages = 3;
 
 /// The warps that keep a multiprocessor busy. Fewer work too.

@@ -48,7 +48,8 @@ class StagedSummer {
     ptx::sync_warp();
   }
 
-  ST_DEVICE void begin(float start) {
+  ST_DEVICE void begin(float start, int piece_columns) {
+    has_short_pieces_ = piece_columns <= kFewVectors * kWarpThreads * kVectorColumns;
     start_ = start;
     ptx::fence_async_proxy_global();
   }
@@ -113,10 +114,10 @@ class StagedSummer {
   ST_DEVICE void add_oldest() {
     const Label label = storage_.labels[oldest_];
     ptx::mbarrier_wait(barrier(oldest_), parity_);
-    if (label.bytes > kFewVectors * kWarpVectorBytes) {
-      add_vectors<kVectors>(label.weight);
-    } else {
+    if (has_short_pieces_) {
       add_vectors<kFewVectors>(label.weight);
+    } else {
+      add_vectors<kVectors>(label.weight);
     }
     is_first_ = label.target != nullptr;
     if (label.target != nullptr) store(label);
@@ -149,6 +150,7 @@ class StagedSummer {
   Storage& storage_;
   VectorSum<kType> sums_[kVectors] = {};
   float start_ = 0;
+  bool has_short_pieces_ = false;
   bool is_first_ = true;
   int oldest_ = 0;
   int newest_ = 0;
