@@ -57,14 +57,34 @@ Source source_of(const Tensor& tensor, int rows, bool aligned) {
 
 PageTable pages_of(const Problem& problem) {
   // Without keys, no entry of the table is read, and it may have no memory.
-  if (!problem.paged() || problem.keys() == 0 || problem.batch.count == 0) return {};
+  if (!problem.paged() || problem.keys() == 0) return {};
   return {.entries = gpu::make_view<2>(problem.block_table),
           .size = device::Divisor::of(static_cast<u32>(problem.page_size())),
           .count = static_cast<i32>(problem.pages()),
-          .sequences = static_cast<i32>(problem.batch.count),
-          .columns = static_cast<i32>(problem.block_table->shape[1]),
           .k_scale = gpu::make_view<1>(problem.k_scale),
           .v_scale = gpu::make_view<1>(problem.v_scale)};
+}
+
+HeadStart head_start_of(const Problem& problem, const Plan& plan) {
+  if (plan.head_start_keys == 0) return {};
+  return {.kv_lengths = gpu::make_view<1>(problem.batch.kv_lengths),
+          .kv_heads = device::Divisor::of(static_cast<u32>(problem.kv_heads())),
+          .sequences = device::Divisor::of(static_cast<u32>(problem.batch.count)),
+          .keys = plan.head_start_keys};
+}
+
+Results results_of(const Problem& problem) {
+  const device::View<4> out = gpu::make_view<4>(problem.out);
+  const auto is_near = [&](int axis, std::int64_t count) {
+    const i64 stride = out.strides[axis];
+    return stride >= 0 && stride <= (1 << 30) / std::min<std::int64_t>(count, kMostTileRows);
+  };
+  return {.out = out,
+          .lse = gpu::make_view<3>(problem.lse),
+          .sink = gpu::make_view<1>(problem.sink),
+          .columns = static_cast<i32>(problem.value_dim()),
+          .aligned = unit_of(problem.out, out) == device::kPieceBytes &&
+                     is_near(1, problem.queries()) && is_near(2, problem.group_heads())};
 }
 
 Rotation rotation_of(const Problem& problem) {
@@ -82,7 +102,7 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
   const std::int64_t streams = problem.q.shape[0] * problem.kv_heads();
   const int group_heads = static_cast<int>(problem.group_heads());
   Partials partials = plan.partials;
-  partials.joins = scratch<QueryTile>(context, plan.joins_at);
+  partials.joins = scratch<Job>(context, plan.joins_at);
   partials.softmax = scratch<PartialSoftmax>(context, plan.partial_softmax_at);
   partials.sums = scratch<float>(context, plan.partial_sums_at);
   return {.batch = mask::device_batch(problem.batch),
@@ -95,12 +115,15 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
           .visibility = visibility_of(problem),
           .work = {.tickets = scratch<u32>(context, 0),
                    .sections = scratch<Work::Section>(context, plan.sections_at),
-                   .tiles = scratch<QueryTile>(context, plan.tiles_at),
+                   .jobs = scratch<Job>(context, plan.jobs_at),
+                   .tiles = scratch<device::Words4>(context, plan.tiles_at),
+                   .plane_tiles = plan.plane_tiles,
                    .section_count = static_cast<i32>(plan.schedule.blocks),
                    .capacity = plan.capacity,
-                   .parts = plan.parts},
+                   .parts = device::Divisor::of(plan.parts)},
           .partials = partials,
           .blocks = std::max(static_cast<i32>(plan.attend.blocks) / plan.parts, 1),
+          .passing_steps = plan.passing_steps,
           .runs = plan.runs_at == 0 ? nullptr : scratch<i32>(context, plan.runs_at)};
 }
 
@@ -115,16 +138,12 @@ AttentionParams attention_params(const Problem& problem, const Plan& plan,
                           : device::TensorMap{},
           .box_keys = plan.box_keys,
           .pages = pages_of(problem),
+          .head_start = head_start_of(problem, plan),
           .rotation = rotation_of(problem),
-          .results = {.out = gpu::make_view<4>(problem.out),
-                      .lse = gpu::make_view<3>(problem.lse),
-                      .sink = gpu::make_view<1>(problem.sink),
-                      .columns = static_cast<i32>(problem.value_dim()),
-                      .aligned = gpu::fits_tensor_map(problem.out)},
+          .results = results_of(problem),
           .visibility = schedule.visibility,
           .work = schedule.work,
           .partials = schedule.partials,
-          .group_heads = static_cast<i32>(problem.group_heads()),
           .scale = problem.scale,
           .softcap = problem.softcap,
           .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};

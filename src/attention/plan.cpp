@@ -21,6 +21,12 @@ constexpr std::int64_t kSectionBytes = std::int64_t{16} << 20;
 /// Sorting evens out the blocks' work only if each draws several items of a section.
 constexpr std::int64_t kSectionItemsPerBlock = 4;
 
+/// Keys that are read once need not displace what L2 holds. But so marked they come 4% more
+/// slowly, which only a short call makes up for.
+constexpr std::int64_t kPassingBytes = std::int64_t{192} << 20;
+/// About what memory delivers while the scheduler runs.
+constexpr std::int64_t kHeadStartBytes = std::int64_t{8} << 20;
+
 /// The copy engine is slower than cp.async with fewer rows in a box.
 constexpr int kFewestBoxKeys = 8;
 /// The most that the scheduler's runs take of shared memory.
@@ -144,6 +150,21 @@ Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t ti
   return partials;
 }
 
+void plan_cache(const Problem& problem, Plan& plan) {
+  const std::int64_t key_bytes =
+      (problem.head_dim() + problem.value_dim()) * size_of(problem.k.dtype);
+  if (plan.parts == 1) {
+    plan.passing_steps = static_cast<float>(kPassingBytes) /
+                         static_cast<float>(key_bytes * plan.tiles.keys * plan.schedule.blocks);
+  }
+  const bool decodes = problem.q.shape[0] * problem.queries() * problem.group_heads() <=
+                       kMostTileRows * problem.batch.count;
+  if (problem.paged() && decodes && problem.window == 0 && plan.variant.aligned_keys) {
+    plan.head_start_keys = static_cast<int>(std::min(
+        problem.keys(), kHeadStartBytes / (problem.batch.count * problem.kv_heads() * key_bytes)));
+  }
+}
+
 void lay_out_workspace(const Problem& problem, Plan& plan) {
   std::size_t end = 0;
   const auto take = [&](std::int64_t count, std::size_t bytes) {
@@ -155,8 +176,9 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
   const std::int64_t partial_rows = sections * plan.partials.rows;
   take(1, sizeof(u32));
   plan.sections_at = take(sections, sizeof(Work::Section));
-  plan.tiles_at = take(sections * plan.capacity, sizeof(QueryTile));
-  plan.joins_at = take(sections * (plan.partials.splits / 2), sizeof(QueryTile));
+  plan.jobs_at = take(sections * plan.capacity, sizeof(Job));
+  plan.tiles_at = take(plan.plane_tiles, sizeof(QueryTile));
+  plan.joins_at = take(sections * (plan.partials.splits / 2), sizeof(Job));
   plan.partial_sums_at = take(partial_rows * plan.partials.columns, sizeof(float));
   plan.partial_softmax_at = take(partial_rows, sizeof(PartialSoftmax));
   const std::int64_t run_bytes =
@@ -210,6 +232,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
                       stream_tiles, kMostTileRows, streams, kMaxItems / plan.parts);
   }
   const std::int64_t sections = count_sections(problem, plan, facts.multiprocessors);
+  plan.plane_tiles = streams * stream_tiles;
   plan.schedule = {sections, kScheduleSharedBytes};
   plan.partials = plan_partials(problem, plan, streams * stream_tiles, facts.multiprocessors);
   plan.capacity =
@@ -222,6 +245,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
     plan.join = {.blocks = round_up(kJoinBlocksPerMultiprocessor * facts.multiprocessors, sections),
                  .starts_early = true};
   }
+  plan_cache(problem, plan);
   lay_out_workspace(problem, plan);
   return plan;
 }

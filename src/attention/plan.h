@@ -39,6 +39,9 @@ struct Plan {
   int box_keys = 0;
   int parts = 1;
   int capacity = 0;
+  std::int64_t plane_tiles = 0;
+  int head_start_keys = 0;
+  float passing_steps = 0;
   Partials partials{};  // without its addresses
 
   gpu::Grid schedule;
@@ -47,6 +50,7 @@ struct Plan {
   gpu::Grid join{0};
 
   std::size_t sections_at = 0;
+  std::size_t jobs_at = 0;
   std::size_t tiles_at = 0;
   std::size_t joins_at = 0;
   std::size_t partial_sums_at = 0;

@@ -17,6 +17,19 @@ namespace {
 using test::Array;
 using test::Random;
 
+struct Listed : QueryTile {
+  int partial_row;
+  int split;
+  int splits;
+};
+
+template <class T>
+std::vector<T> read_back(const T* memory, std::size_t count) {
+  std::vector<T> copy(count);
+  gpu::copy_to_host(0, copy.data(), memory, count * sizeof(T));
+  return copy;
+}
+
 class AttentionSchedule : public test::BackendTest {
  protected:
   static constexpr std::int64_t kKvHeads = 3;
@@ -50,23 +63,23 @@ class AttentionSchedule : public test::BackendTest {
     return make_plan(problem, {90, multiprocessors, 232448});
   }
 
-  static std::vector<QueryTile> list_of(const Problem& problem, int multiprocessors = 2) {
+  static std::vector<Listed> list_of(const Problem& problem, int multiprocessors = 2) {
     const Plan plan = plan_of(problem, multiprocessors);
     const gpu::Buffer workspace(0, plan.workspace_bytes);
     const gpu::DeviceScope scope(0);
-    const Work work =
-        queue_schedule(problem, plan, {nullptr, workspace.data(), workspace.bytes()}).work;
-    std::vector<Work::Section> sections(work.section_count);
-    gpu::copy_to_host(0, sections.data(), work.sections, std::span(sections).size_bytes());
-    std::vector<QueryTile> tiles;
+    Work work = queue_schedule(problem, plan, {nullptr, workspace.data(), workspace.bytes()}).work;
+    const std::vector sections = read_back(work.sections, work.section_count);
+    std::vector planes = read_back(work.tiles, Work::kPlanes * work.plane_tiles);
+    work.tiles = planes.data();
+    std::vector<Listed> tiles;
     for (std::int64_t i = 0; i < work.section_count; ++i) {
-      EXPECT_LE(sections[i].tiles, work.capacity);
-      tiles.resize(tiles.size() + sections[i].tiles);
-      const auto added = std::span(tiles).last(sections[i].tiles);
-      gpu::copy_to_host(0, added.data(), work.tiles + i * work.capacity, added.size_bytes());
+      EXPECT_LE(sections[i].jobs, work.capacity);
+      for (const Job& job : read_back(work.jobs + i * work.capacity, sections[i].jobs)) {
+        tiles.push_back({work.load_tile(job.tile), job.partial_row, job.split, job.splits});
+      }
     }
     std::vector<int> writers(std::ssize(sections) * plan.partials.rows);
-    for (const QueryTile& tile : tiles) {
+    for (const Listed& tile : tiles) {
       for (int row = 0; row < tile.rows() && tile.splits > 1; ++row) {
         EXPECT_EQ(++writers.at(tile.partial_row + tile.split * tile.rows() + row), 1);
       }
@@ -74,9 +87,9 @@ class AttentionSchedule : public test::BackendTest {
     return tiles;
   }
 
-  static void expect_each_row_once(const Problem& problem, const std::vector<QueryTile>& tiles) {
+  static void expect_each_row_once(const Problem& problem, const std::vector<Listed>& tiles) {
     std::vector<double> shares(problem.q.shape[0] * problem.queries() * problem.heads());
-    for (const QueryTile& tile : tiles) {
+    for (const Listed& tile : tiles) {
       const int heads = tile.packing.heads;
       ASSERT_TRUE(tile.queries >= 1 && tile.rows() <= kMostTileRows && tile.row >= 0 &&
                   tile.row + tile.queries <= problem.queries() && tile.head % heads == 0);
@@ -90,11 +103,11 @@ class AttentionSchedule : public test::BackendTest {
         std::ranges::all_of(shares, [](double share) { return std::abs(share - 1) < 1e-9; }));
   }
 
-  static int steps_of(const QueryTile& tile) {
+  static int steps_of(const Listed& tile) {
     return ceil_div<int>(ceil_div(tile.end_key, 128) - tile.first_key / 128, tile.splits);
   }
 
-  static bool longest_first(std::span<const QueryTile> tiles) {
+  static bool longest_first(std::span<const Listed> tiles) {
     return std::ranges::is_sorted(tiles, std::greater<>(), steps_of);
   }
 };
@@ -109,7 +122,7 @@ TEST_P(AttentionSchedule, ListsEachDenseRowOnceAndTheLongestFirst) {
     problem.batch.kv_lengths = lengths.on(device());
     problem.window = random.pick<std::int64_t>({0, 1, 700});
     ASSERT_EQ(plan_of(problem).schedule.blocks, 1);
-    const std::vector<QueryTile> tiles = list_of(problem);
+    const std::vector<Listed> tiles = list_of(problem);
     expect_each_row_once(problem, tiles);
     EXPECT_TRUE(longest_first(tiles)) << "seed " << seed;
   }
@@ -132,11 +145,11 @@ TEST_P(AttentionSchedule, ListsEachRaggedRowOnceWhateverTheStartsHold) {
 TEST_P(AttentionSchedule, KeepsKeysThatFillTheCacheTogether) {
   constexpr std::int64_t kTiles = 20;
   const Problem problem = causal_problem(1, kTiles / kGroupHeads * kMostTileRows, 65536);
-  const std::vector<QueryTile> tiles = list_of(problem);
+  const std::vector<Listed> tiles = list_of(problem);
   expect_each_row_once(problem, tiles);
   for (std::int64_t kv_head = 0; kv_head < kKvHeads; ++kv_head) {
     const auto section = std::span(tiles).subspan(kv_head * kTiles, kTiles);
-    for (const QueryTile& tile : section) EXPECT_EQ(tile.head / kGroupHeads, kv_head);
+    for (const Listed& tile : section) EXPECT_EQ(tile.head / kGroupHeads, kv_head);
     EXPECT_TRUE(longest_first(section));
   }
 }
@@ -148,10 +161,10 @@ TEST_P(AttentionSchedule, SplitsLongKeysOverAllBlocksAndLeavesShortOnesWhole) {
   for (const int b : {0, 2}) lengths.set_integer(b, 200);
   lengths.set_integer(1, 65536);
   problem.batch.kv_lengths = lengths.on(device());
-  const std::vector<QueryTile> tiles = list_of(problem, kBlocks);
+  const std::vector<Listed> tiles = list_of(problem, kBlocks);
   expect_each_row_once(problem, tiles);
   EXPECT_EQ(steps_of(tiles.front()), 12) << "3 heads x 512 steps over 132 blocks";
-  for (const QueryTile& tile : tiles) {
+  for (const Listed& tile : tiles) {
     EXPECT_EQ(tile.rows(), kGroupHeads);
     EXPECT_EQ(tile.splits > 1, tile.sequence == 1);
   }
@@ -165,10 +178,10 @@ TEST_P(AttentionSchedule, NoBlockEndsLongAfterTheOthers) {
   for (const std::int64_t batch : {45, 89, 133, 1, 30}) {
     for (const std::int64_t queries : {1, 64}) {
       const Problem problem = causal_problem(batch, queries, 32768);
-      const std::vector<QueryTile> tiles = list_of(problem, kBlocks);
+      const std::vector<Listed> tiles = list_of(problem, kBlocks);
       expect_each_row_once(problem, tiles);
       std::vector<int> ends(kBlocks);
-      for (const QueryTile& tile : tiles) *std::ranges::min_element(ends) += steps_of(tile);
+      for (const Listed& tile : tiles) *std::ranges::min_element(ends) += steps_of(tile);
       const double fair = static_cast<double>(batch * kKvHeads * 256) / kBlocks;
       EXPECT_LT(std::ranges::max(ends), 1.2 * fair) << batch << " x " << queries;
     }

@@ -11,6 +11,7 @@
 // nothing drains between items. The second consumer sits out the items that have no row for it.
 
 #include "attention/kernels/epilogue.cuh"
+#include "attention/kernels/head_start.cuh"
 #include "attention/kernels/logits.cuh"
 #include "attention/kernels/producer.cuh"
 #include "attention/kernels/weights.cuh"
@@ -207,6 +208,7 @@ ST_DEVICE void attend(const AttentionParams& params) {
   init_block<Block, QueryLoader, KeyLoader>();
   const int warp = warp_index();
   if (warp >= kGroupWarps) {
+    take_head_start<Block>(params);
     ptx::grow_registers<kConsumerRegisters>();
     Consumer<Block>(params, warp / kGroupWarps - 1).run();
     return;

@@ -39,37 +39,42 @@ ST_DEVICE void finish_rows(const AttentionParams& params, const Item& item, Soft
   normalisers[1] = half == 0 ? other : normaliser;
 }
 
-/// A lane's share of its warp's rows in each slab of out: the same piece of every fourth row.
-class ResultWriter {
+/// The staged rows of this warp, in its warpgroup's slab.
+ST_DEVICE const u8* staged_piece(const u8* staging, u32 row, u32 piece) {
+  return staging + warp_in_group() * kWarpRows * kSlabRowBytes + row * kSlabRowBytes +
+         (piece ^ row % 8) * kPieceBytes;
+}
+
+/// Writes staged slabs to an aligned out. A lane has the same piece of every fourth row.
+class PieceWriter {
  public:
-  ST_DEVICE ResultWriter(const Results& results, const Item& item, const u8* staging, int strip)
-      : results_(results),
-        staging_(staging),
-        packing_(item.packing),
-        first_row_(strip * kWarpRows + lane_index() / kPieces),
-        rows_(item.rows - first_row_) {
-    const int column = lane_index() % kPieces * kPieceColumns;
-    columns_ = results.columns - item.column - column;
-    out_ = address_of<u16>(results.out, 0, 0, 0, column) + item.out;
+  ST_DEVICE PieceWriter(const Results& results, const Item& item, int strip)
+      : columns_(results.columns - item.column - piece() * kPieceColumns),
+        rows_(item.rows - strip * kWarpRows - first_row()) {
+    const auto head_stride = static_cast<u32>(results.out.strides[2]);
+    const u32 query_stride =
+        static_cast<u32>(results.out.strides[1]) - item.packing.heads * head_stride;
+    u16* first = static_cast<u16*>(results.out.data) + item.out;
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const int row = strip * kWarpRows + first_row() + i * kRowsAtOnce;
+      targets_[i] = first + (row * head_stride + item.packing.query(row) * query_stride +
+                             piece() * kPieceColumns);
+    }
   }
 
-  /// `column` is the staged slab's first, within the item.
-  ST_DEVICE void write(int column) const {
-    const bool whole_pieces = results_.aligned && column + kPieceColumns <= columns_;
-    if (whole_pieces && rows_ > kWarpRows - kRowsAtOnce) {
-      ST_UNROLL
-      for (int row = 0; row < kWarpRows; row += kRowsAtOnce) write_piece(row, column);
-      return;
+  /// `column` is the slab's first, within the item.
+  ST_DEVICE void write(const u8* staging, int column) const {
+    Words4 pieces[kRounds];
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      pieces[i] = *reinterpret_cast<const Words4*>(
+          staged_piece(staging, first_row() + i * kRowsAtOnce, piece()));
     }
-    ST_NO_UNROLL
-    for (int row = 0; row < kWarpRows && row < rows_; row += kRowsAtOnce) {
-      if (whole_pieces) {
-        write_piece(row, column);
-        continue;
-      }
-      ST_NO_UNROLL
-      for (int i = 0; i < kPieceColumns && column + i < columns_; ++i) {
-        row_at(row)[(column + i) * results_.out.strides[3]] = staged(row)[i];
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      if (i * kRowsAtOnce < rows_ && column < columns_) {
+        *reinterpret_cast<Words4*>(targets_[i] + column) = pieces[i];
       }
     }
   }
@@ -77,29 +82,49 @@ class ResultWriter {
  private:
   static constexpr int kPieces = kSlabColumns / kPieceColumns;
   static constexpr int kRowsAtOnce = kWarpThreads / kPieces;
+  static constexpr int kRounds = kWarpRows / kRowsAtOnce;
 
-  ST_DEVICE void write_piece(int row, int column) const {
-    *reinterpret_cast<Words4*>(row_at(row) + column) =
-        *reinterpret_cast<const Words4*>(staged(row));
+  ST_DEVICE static int piece() { return lane_index() % kPieces; }
+  ST_DEVICE static int first_row() { return lane_index() / kPieces; }
+
+  int columns_;
+  int rows_;
+  u16* targets_[kRounds];
+};
+
+/// Writes staged slabs to any out. A lane has two columns of every row.
+class NumberWriter {
+ public:
+  ST_DEVICE NumberWriter(const Results& results, const Item& item, int strip)
+      : results_(results), item_(item), first_row_(strip * kWarpRows) {}
+
+  ST_DEVICE void write(const u8* staging, int first_column) const {
+    const int column = first_column + 2 * lane_index();
+    const int columns = results_.columns - item_.column - column;
+    const int rows = mask::least(item_.rows - first_row_, kWarpRows);
+    const Packing packing = item_.packing;
+    const i64 stride = results_.out.strides[3];
+    const i64 first = item_.out + column * stride;
+    u16* out = static_cast<u16*>(results_.out.data);
+    ST_NO_UNROLL
+    for (int run = 0; run < rows; run += kRowsAtOnce) {
+      ST_UNROLL
+      for (int row = run; row < run + kRowsAtOnce; ++row) {
+        const u32 pair = reinterpret_cast<const u32*>(
+            staged_piece(staging, row, lane_index() / 4))[lane_index() % 4];
+        const i64 offset = first + row_offset(results_.out, packing, first_row_ + row);
+        if (row < rows && columns > 0) out[offset] = static_cast<u16>(pair);
+        if (row < rows && columns > 1) out[offset + stride] = static_cast<u16>(pair >> 16);
+      }
+    }
   }
 
-  ST_DEVICE u16* row_at(int row) const {
-    return out_ + row_offset(results_.out, packing_, first_row_ + row);
-  }
-
-  ST_DEVICE const u16* staged(int row) const {
-    const int first = warp_in_group() * kWarpRows + lane_index() / kPieces;
-    return reinterpret_cast<const u16*>(staging_ +
-                                        piece_offset(first + row, lane_index() % kPieces));
-  }
+ private:
+  static constexpr int kRowsAtOnce = 4;
 
   const Results& results_;
-  const u8* staging_;
-  Packing packing_;
+  const Item& item_;
   int first_row_;
-  int rows_;
-  u16* out_;
-  int columns_;
 };
 
 template <int kCount>
@@ -120,12 +145,9 @@ ST_DEVICE void store_partial_sums(const Partials& partials, const Item& item,
   }
 }
 
-template <class Block>
-ST_DEVICE void store_results(const AttentionParams& params, const Item& item,
-                             const float (&out)[Block::kWidth / 2], int strip) {
-  if (item.split) return store_partial_sums(params.partials, item, out, strip);
+template <class Block, class Writer>
+ST_DEVICE void store_slabs(const float (&out)[Block::kWidth / 2], const Writer& writer) {
   const u32 staging = Block::staging();
-  const ResultWriter writer(params.results, item, Block::at(staging), strip);
   ST_UNROLL
   for (int slab = 0; slab < Block::kWidthSlabs; ++slab) {
     ST_UNROLL
@@ -135,8 +157,20 @@ ST_DEVICE void store_results(const AttentionParams& params, const Item& item,
       ptx::store_matrices(fragment_address(Block::address(staging), k), fragment);
     }
     ptx::sync_warp();
-    writer.write(slab * kSlabColumns);
+    writer.write(Block::at(staging), slab * kSlabColumns);
     ptx::sync_warp();
+  }
+}
+
+template <class Block>
+ST_DEVICE void store_results(const AttentionParams& params, const Item& item,
+                             const float (&out)[Block::kWidth / 2], int strip) {
+  if (!item.split && params.results.aligned) {
+    store_slabs<Block>(out, PieceWriter(params.results, item, strip));
+  } else if (item.split) {
+    store_partial_sums(params.partials, item, out, strip);
+  } else {
+    store_slabs<Block>(out, NumberWriter(params.results, item, strip));
   }
 }
 

@@ -11,15 +11,20 @@ namespace sparsetile::attn {
 
 class RowJoin {
  public:
-  ST_DEVICE RowJoin(const JoinParams& params, const QueryTile& tile, int row, int column)
-      : params_(params), tile_(tile), row_(row), column_(column + 4 * device::lane_index()) {}
+  ST_DEVICE RowJoin(const JoinParams& params, const Job& job, const QueryTile& tile, int row,
+                    int column)
+      : params_(params),
+        job_(job),
+        tile_(tile),
+        row_(row),
+        column_(column + 4 * device::lane_index()) {}
 
   ST_DEVICE void run() {
     const Results& results = params_.results;
     const float sink = sink_of(results, tile_.head + tile_.packing.head(row_));
     ptx::wait_for_previous_kernel();
     ST_NO_UNROLL
-    for (int first = 0; first < tile_.splits; first += kAtOnce) add(first);
+    for (int first = 0; first < job_.splits; first += kAtOnce) add(first);
     softmax_.sum = device::sum_over_lanes<1, kAtOnce>(softmax_.sum);
     if (column_ == 0) *at<float>(results.lse) = softmax_.lse(sink);
     store(softmax_.normaliser(sink));
@@ -41,9 +46,9 @@ class RowJoin {
   /// Adds kAtOnce splits, all in flight at once. A lane weighs one of them.
   ST_DEVICE void add(int first) {
     const Partials& partials = params_.partials;
-    const int count = tile_.splits - first;
+    const int count = job_.splits - first;
     const int own = device::lane_index() % kAtOnce;
-    const int row = tile_.partial_row + first * tile_.rows() + row_;
+    const int row = job_.partial_row + first * tile_.rows() + row_;
     PartialSoftmax part{device::SoftmaxRow::kNoReference, 0};
     if (own < count) part = partials.softmax[row + own * tile_.rows()];
     const float* source = partials.sums + i64{row} * partials.columns + column_;
@@ -83,7 +88,7 @@ class RowJoin {
     };
     const u64 numbers = pair(0) | pair(2) << 32;
     u16* out = at<u16>(results.out);
-    if (results.aligned && column_ + 4 <= results.columns) {
+    if (results.aligned && column_ < results.columns) {
       *reinterpret_cast<u64*>(out + column_) = numbers;
       return;
     }
@@ -94,6 +99,7 @@ class RowJoin {
   }
 
   const JoinParams& params_;
+  const Job& job_;
   const QueryTile& tile_;
   int row_;
   int column_;
@@ -108,16 +114,17 @@ ST_DEVICE void join_splits(const JoinParams& params) {
   const u32 section = ptx::block_index() % sections;
   const u32 blocks = ptx::block_count() / sections;
   const Work::Section counts = params.work.sections[section];
-  const QueryTile* joins = params.partials.joins + section * (params.partials.splits / 2);
+  const Job* joins = params.partials.joins + section * (params.partials.splits / 2);
   const u32 runs = ceil_div(params.results.columns, kJoinColumns);
   ST_NO_UNROLL
   for (u32 unit = device::warp_index() * blocks + ptx::block_index() / sections;
        unit < counts.joins * runs * counts.join_rows;
        unit += kJoinThreads / device::kWarpThreads * blocks) {
-    const QueryTile tile = joins[unit % counts.joins];
+    const Job job = joins[unit % counts.joins];
+    const QueryTile tile = params.work.load_tile(job.tile);
     const int row = static_cast<int>(unit / counts.joins / runs);
     const int column = static_cast<int>(unit / counts.joins % runs) * kJoinColumns;
-    if (row < tile.rows()) RowJoin(params, tile, row, column).run();
+    if (row < tile.rows()) RowJoin(params, job, tile, row, column).run();
   }
   // This kernel must not end before that one.
   if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();

@@ -56,7 +56,7 @@ struct TensorLoader {
     const int count = clamp(step.count - first, 0, params.box_keys);
     const KeyPlace place = find_key(params.pages, step, first);
     const int head = step.item.kv_head;
-    const u64 policy = step.item.reads_once ? ptx::kEvictFirst : ptx::kEvictNormal;
+    const u64 policy = step.item.passes_through ? ptx::kEvictFirst : ptx::kEvictNormal;
     const u32 target = ptx::shared_address(buffer) + first * kSlabRowBytes;
     const u32 barrier = open(ring, number, Landing::kSlabs * Landing::kRows);
     ST_NO_UNROLL

@@ -3,7 +3,6 @@
 // Where a sequence's keys lie. This is the one place that reads the block table.
 
 #include "attention/kernels/params.h"
-#include "device/ptx/copy.cuh"
 #include "device/view.cuh"
 
 namespace sparsetile::attn {
@@ -22,25 +21,10 @@ ST_DEVICE int page_at(const PageTable& pages, int sequence, u32 column) {
   return static_cast<u64>(page) < static_cast<u64>(pages.count) ? static_cast<int>(page) : -1;
 }
 
-/// `key` lies within the sequence's clamped length, and so within the table.
+/// `key` lies within the table, as every clamped length does.
 ST_DEVICE KeyPlace find_in_pages(const PageTable& pages, int sequence, int key) {
   const u32 column = pages.size.divide(key);
   return {page_at(pages, sequence, column), static_cast<int>(key - column * pages.size.value)};
-}
-
-template <int kRank, class... Indices>
-ST_DEVICE void prefetch_integer(const device::View<kRank>& view, Indices... indices) {
-  const int words = view.type == device::Scalar::kInt64 ? 2 : 1;
-  ptx::prefetch(static_cast<const i32*>(view.data) + device::offset_of(view, indices...) * words);
-}
-
-/// Brings a few entries into L2. Together, the numbers from 0 up cover the table from its left.
-ST_DEVICE void prefetch_entries(const PageTable& pages, u32 number) {
-  constexpr u32 kSectorEntries = 8;
-  const u32 column = number / pages.sequences * kSectorEntries;
-  if (column < static_cast<u32>(pages.columns)) {
-    prefetch_integer(pages.entries, number % pages.sequences, column);
-  }
 }
 
 }  // namespace sparsetile::attn

@@ -64,15 +64,23 @@ struct alignas(16) QueryTile {
   i32 first_key;
   i32 end_key;
   Packing packing;
-  // Of the tiles of keys in that range, it takes number `split` and every `splits`th after it.
-  u16 split;
-  u16 splits;
-  i32 partial_row;  // split 0's first in Partials, if there are several
-  i32 past;         // the sequence's keys, less its queries
-  /// Whether no other tile of the sequence reads these keys.
-  bool alone;
+  i32 steps;  // an estimate
+  i32 kv_head;
+  i32 past;     // the sequence's keys, less its queries
+  i32 readers;  // of these keys: the sequence's tiles for one key head
 
   constexpr int rows() const { return queries * packing.heads; }
+};
+
+/// A tile, or one split of its keys: of the steps in its range, number `split` and every `splits`th
+/// after it.
+struct alignas(16) Job {
+  u32 tile;
+  i32 partial_row;  // split 0's first in Partials, if there are several
+  u16 split;
+  u16 splits;
+  /// Whether its keys should leave L2 before anything else does.
+  u32 passes_through;
 };
 
 /// Where the lists hold the first row of blocks of a tile's sequence.
@@ -87,20 +95,40 @@ struct Visibility {
   bool causal;
 };
 
-/// An item is a listed tile and one of `parts` parts of the value's columns.
+/// An item is a job and one of `parts` parts of the value's columns.
 struct Work {
   struct Section {
-    u32 tiles;
+    u32 jobs;
     u32 joins;
     u32 join_rows;  // no tile to join has more
   };
 
+  /// One multiprocessor stores all tiles of a section, and scattered stores would take it long. So
+  /// they lie in planes, with 16 bytes of each tile in each.
+  static constexpr int kPlanes = sizeof(QueryTile) / sizeof(device::Words4);
+  struct Pieces {
+    device::Words4 of_plane[kPlanes];
+  };
+
   u32* tickets;
   Section* sections;
-  QueryTile* tiles;  // [sections, capacity]
+  Job* jobs;              // [sections, capacity]
+  device::Words4* tiles;  // [kPlanes, plane_tiles]
+  i64 plane_tiles;
   i32 section_count;
   i32 capacity;
-  i32 parts;
+  device::Divisor parts;
+
+  constexpr QueryTile load_tile(u32 index) const {
+    Pieces pieces{};
+    for (int i = 0; i < kPlanes; ++i) pieces.of_plane[i] = tiles[i * plane_tiles + index];
+    return __builtin_bit_cast(QueryTile, pieces);
+  }
+
+  constexpr void store_tile(u32 index, const QueryTile& tile) const {
+    const auto pieces = __builtin_bit_cast(Pieces, tile);
+    for (int i = 0; i < kPlanes; ++i) tiles[i * plane_tiles + index] = pieces.of_plane[i];
+  }
 };
 
 struct alignas(8) PartialSoftmax {
@@ -110,7 +138,7 @@ struct alignas(8) PartialSoftmax {
 
 /// The results of split tiles, before they are joined. A tile's splits follow each other.
 struct Partials {
-  QueryTile* joins;         // [sections, splits / 2]
+  Job* joins;               // [sections, splits / 2]
   PartialSoftmax* softmax;  // [sections, rows]
   float* sums;              // [sections, rows, columns]
   i32 splits;               // 0 if the call splits nothing
@@ -132,10 +160,16 @@ struct PageTable {
   device::View<2> entries;  // [sequences, P]; no data unless the call is paged
   device::Divisor size;
   i32 count;
-  i32 sequences;
-  i32 columns;
   device::View<1> k_scale;  // [Hkv]
   device::View<1> v_scale;
+};
+
+/// What idle warps fetch into L2 while the scheduler runs: each sequence's first keys and values.
+struct HeadStart {
+  device::View<1> kv_lengths;
+  device::Divisor kv_heads;
+  device::Divisor sequences;
+  i32 keys;  // 0 for none; within the table
 };
 
 /// As KeyRotation.
@@ -153,7 +187,8 @@ struct Results {
   device::View<3> lse;   // [B, Lq, Hq]
   device::View<1> sink;  // [Hq]
   i32 columns;
-  /// Whether every row of out is contiguous and starts on a 16-byte boundary.
+  /// Whether the rows of out are made of aligned 16-byte pieces, and those of a tile lie within
+  /// 2^31 numbers of its first.
   bool aligned;
 };
 
@@ -166,12 +201,12 @@ struct AttentionParams {
   /// The rows of a box of `k.map` and `v.map`. No box crosses the end of a page.
   i32 box_keys;
   PageTable pages;
+  HeadStart head_start;
   Rotation rotation;
   Results results;
   Visibility visibility;
   Work work;
   Partials partials;
-  i32 group_heads;
   float scale;
   float softcap;
   mask::Tables tables;
@@ -208,6 +243,8 @@ struct ScheduleParams {
   Partials partials;
   /// That draw the items.
   i32 blocks;
+  /// In a section of up to so many steps, keys with one reader pass through L2.
+  float passing_steps;
   /// [sections, 2, sequences + kExtraRuns] for ragged queries, or null to use shared memory.
   i32* runs;
 };

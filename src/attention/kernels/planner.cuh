@@ -16,10 +16,7 @@ class Planner {
   ST_DEVICE explicit Planner(const AttentionParams& params) : params_(params) {}
 
   ST_DEVICE void run() {
-    // The scheduler leaves the table alone. Other roles wait for a step before they read anything.
-    if (is_paged(params_.pages)) {
-      prefetch_entries(params_.pages, ptx::block_index() * kWarpThreads + lane_index());
-    }
+    // Every other role waits for a step before it reads what the scheduler wrote.
     ptx::wait_for_previous_kernel();
     ptx::admit_next_kernel();
     for (bool first = true; draw(first); first = false) walk_slices();
@@ -40,10 +37,11 @@ class Planner {
     bool all_full = true;
   };
 
+  ST_DEVICE static const Job& job() { return Block::control().job; }
   ST_DEVICE static QueryTile& tile() { return Block::control().tile; }
   ST_DEVICE static Item& planned() { return Block::control().planned; }
 
-  /// Sets `tile` and `planned`, unless the work has ended.
+  /// Sets `job`, `tile` and `planned`, unless the work has ended.
   ST_DEVICE bool draw(bool first) const {
     ptx::sync_warp();
     const bool drew = lane_index() == 0 && draw_in_lane(first);
@@ -59,11 +57,15 @@ class Planner {
     const u32 ticket =
         first ? ptx::block_index() : ptx::block_count() + ptx::atomic_add(work.tickets, 1);
     for (; own.section < work.section_count; ++own.section) {
-      const u32 items = work.sections[own.section].tiles * work.parts;
       const u32 item = ticket - own.items_before;
+      const u32 number = work.parts.divide(item);
+      // Both loads are in flight together, so the first may be of no job.
+      own.job =
+          work.jobs[i64{own.section} * work.capacity + mask::least<u32>(number, work.capacity - 1)];
+      const u32 items = work.sections[own.section].jobs * work.parts.value;
       if (item < items) {
-        tile() = work.tiles[i64{own.section} * work.capacity + item / work.parts];
-        describe(tile(), item % work.parts * Block::kWidth, planned());
+        tile() = work.load_tile(job().tile);
+        describe(tile(), work.parts.remainder(item) * Block::kWidth, planned());
         own.block_row = first_block_row(params_.visibility.blocks, tile());
         return true;
       }
@@ -81,12 +83,12 @@ class Planner {
     item.head = tile.head;
     item.packing = tile.packing;
     item.rows = tile.rows();
-    item.kv_head = tile.head / params_.group_heads;
+    item.kv_head = tile.kv_head;
     item.column = column;
-    item.split = tile.splits > 1;
-    item.reads_once = tile.alone && params_.work.parts == 1;
+    item.split = job().splits > 1;
+    item.passes_through = job().passes_through != 0;
     if (item.split) {
-      item.lse = tile.partial_row + tile.split * tile.rows();
+      item.lse = job().partial_row + job().split * tile.rows();
       item.out = item.lse * params_.partials.columns + column;
     } else {
       item.lse = offset_of(params_.results.lse, tile.batch, tile.row, tile.head);
@@ -125,8 +127,8 @@ class Planner {
   ST_DEVICE void walk() {
     flags_ = planned().rows <= kSlabRows ? Step::kFirst | Step::kFew : Step::kFirst;
     const int end = tile().end_key;
-    const int stride = tile().splits * Block::kKeys;
-    int first = (tile().first_key / Block::kKeys + tile().split) * Block::kKeys;
+    const int stride = job().splits * Block::kKeys;
+    int first = (tile().first_key / Block::kKeys + job().split) * Block::kKeys;
     while (first < end) {
       const int key = first + lane_index() * stride;
       const Cover cover = key < end ? cover_of(key) : Cover{};

@@ -3,8 +3,8 @@
 // Cuts the rows of a flat q into runs that never overlap, whatever q_starts holds, and numbers
 // their tiles. Run r holds sequence r - 1; the first and the last are padding.
 
-#include "attention/kernels/pages.cuh"
 #include "attention/kernels/params.h"
+#include "device/ptx/copy.cuh"
 #include "device/view.cuh"
 #include "device/warp.cuh"
 #include "mask/kernels/range.h"
@@ -35,8 +35,7 @@ class Runs {
     const mask::DeviceBatch& batch = params_.batch;
     for (int first = 0; first < count_; first += kScheduleThreads) {
       const int run = first + ptx::thread_index();
-      if (run < batch.count && batch.kv_lengths.data != nullptr)
-        prefetch_integer(batch.kv_lengths, run);
+      if (run < batch.count && batch.kv_lengths.data != nullptr) prefetch(batch.kv_lengths, run);
       int row = run == 0 ? 0 : batch.queries;
       if (run > 0 && run < count_ - 1) {
         row = mask::read_clamped(batch.q_starts, run - 1, first == 0 ? 0 : rows_[first - 1], row);
@@ -77,6 +76,11 @@ class Runs {
 
  private:
   ST_DEVICE i32* first_tiles() const { return rows_ + count_; }
+
+  ST_DEVICE static void prefetch(const device::View<1>& integers, int index) {
+    const int words = integers.type == device::Scalar::kInt64 ? 2 : 1;
+    ptx::prefetch(device::address_of<const i32>(integers, index * words));
+  }
 
   ST_DEVICE static int running_maximum_in_warp(int value) {
     ST_UNROLL

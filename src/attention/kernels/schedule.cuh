@@ -28,42 +28,22 @@ class Section {
     ptx::sync_block();
   }
 
-  /// A counting sort, with a bucket a thread. The passes share a loop because this kernel's time
-  /// goes into fetching its code.
-  ST_DEVICE void list_tiles() const {
-    enum Pass : u8 { kSumSteps, kCount, kPlace };
+  /// A counting sort, with a bucket a thread.
+  ST_DEVICE void list_jobs() {
     u32* buckets = shared().buckets;
     const int thread = ptx::thread_index();
-    const u32 entries = streams_ * stream_tiles_;
-    const int first_pass = params_.partials.splits == 0 ? kCount : kSumSteps;
-    Entry entry{};
-    StepCounts own_steps;
-    Splitter splitter;
-    device::BlockSum sum{};
-    ST_NO_UNROLL
-    for (int pass = first_pass; pass <= kPlace; ++pass) {
-      ST_NO_UNROLL
-      for (u32 index = thread; index < entries; index += kScheduleThreads) {
-        // Most sections have no more tiles than threads, and then each is described only once.
-        if (pass == first_pass || entries > kScheduleThreads) entry = describe(index);
-        if (pass == kSumSteps) {
-          own_steps.add(index, entry.steps);
-          if (is_long(entry.steps)) ptx::atomic_or(&shared().long_rows, entry.tile.rows());
-          continue;
-        }
-        const int splits = splitter.splits(index, entry.steps);
-        const u32 place = ptx::atomic_add(&buckets[bucket_of(entry, splits)], splits);
-        if (pass == kPlace) list(entry.tile, splits, place);
-      }
-      if (pass == kSumSteps) own_steps.post(shared().steps, shared().filler_steps);
-      ptx::sync_block();
-      if (pass == kSumSteps)
-        splitter = {params_, shared().steps, shared().filler_steps, shared().long_rows};
-      if (pass != kCount) continue;
-      sum = device::block_sum(buckets[thread], shared().warps);
-      buckets[thread] = sum.before;
-      ptx::sync_block();
-    }
+    const Splitter splitter = describe_tiles();
+    for_each_tile(splitter, [&](u32 /*index*/, const QueryTile& tile, int splits) {
+      ptx::atomic_add(&buckets[bucket_of(tile, splits)], splits);
+    });
+    const device::BlockSum sum = device::block_sum(buckets[thread], shared().warps);
+    buckets[thread] = sum.before;
+    ptx::sync_block();
+    for_each_tile(splitter, [&](u32 index, const QueryTile& tile, int splits) {
+      const bool passes_through = splitter.is_short_call() && tile.readers == 1;
+      list({first_tile() + index, 0, 0, static_cast<u16>(splits), passes_through ? 1U : 0U},
+           tile.rows(), ptx::atomic_add(&buckets[bucket_of(tile, splits)], splits));
+    });
     if (thread != 0) return;
     params_.work.sections[ptx::block_index()] = {sum.total, shared().joins, shared().long_rows};
     if (ptx::block_index() == 0) *params_.work.tickets = 0;
@@ -81,11 +61,6 @@ class Section {
   };
   static_assert(sizeof(Shared) == kScheduleSharedBytes);
 
-  struct Entry {
-    QueryTile tile;
-    int steps;
-  };
-
   ST_DEVICE static Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
   ST_DEVICE bool ragged() const { return params_.batch.q_starts.data != nullptr; }
 
@@ -94,10 +69,43 @@ class Section {
     return params.runs + i64{2} * (params.batch.count + kExtraRuns) * ptx::block_index();
   }
 
+  ST_DEVICE u32 first_tile() const { return first_stream_ * stream_tiles_; }
+
+  /// Stores the section's tiles, and weighs them.
+  ST_DEVICE Splitter describe_tiles() {
+    const bool splits = params_.partials.splits != 0;
+    StepCounts counts;
+    ST_NO_UNROLL
+    for (u32 index = ptx::thread_index(); index < streams_ * stream_tiles_;
+         index += kScheduleThreads) {
+      last_ = describe(index);
+      params_.work.store_tile(first_tile() + index, last_);
+      counts.add(index, last_.steps);
+      if (splits && is_long(last_.steps)) ptx::atomic_or(&shared().long_rows, last_.rows());
+    }
+    if (!splits) return {};
+    counts.post(shared().steps, shared().filler_steps);
+    ptx::sync_block();
+    return {params_, shared().steps, shared().filler_steps, shared().long_rows};
+  }
+
+  /// Calls `visit(index, tile, splits)` for this thread's tiles, and waits for the block.
+  template <class Visit>
+  ST_DEVICE void for_each_tile(const Splitter& splitter, Visit visit) const {
+    const u32 tiles = streams_ * stream_tiles_;
+    ST_NO_UNROLL
+    for (u32 index = ptx::thread_index(); index < tiles; index += kScheduleThreads) {
+      const QueryTile tile =
+          index + kScheduleThreads >= tiles ? last_ : params_.work.load_tile(first_tile() + index);
+      visit(index, tile, splitter.splits(index, tile.steps));
+    }
+    ptx::sync_block();
+  }
+
   /// Short tiles have a bucket for each length, and long ones share the rest.
-  ST_DEVICE static int bucket_of(const Entry& entry, int splits) {
+  ST_DEVICE static int bucket_of(const QueryTile& tile, int splits) {
     constexpr int kExact = kScheduleThreads / 2;
-    const int steps = ceil_div<u32>(entry.steps, splits);
+    const int steps = ceil_div<u32>(tile.steps, splits);
     // The bits of a float grow as its logarithm: 32 buckets for each doubling.
     const u32 doublings =
         ptx::float_to_bits(static_cast<float>(steps)) - ptx::float_to_bits(kExact);
@@ -105,23 +113,22 @@ class Section {
            (steps < kExact ? steps : kExact + static_cast<int>(doublings >> 18));
   }
 
-  ST_DEVICE void list(QueryTile tile, int splits, u32 place) const {
+  ST_DEVICE void list(Job job, int rows, u32 place) const {
     const Partials& partials = params_.partials;
     const int section = ptx::block_index();
-    tile.splits = static_cast<u16>(splits);
-    if (splits > 1) {
-      tile.partial_row =
-          section * partials.rows + ptx::atomic_add(&shared().partial_rows, splits * tile.rows());
-      partials.joins[section * (partials.splits / 2) + ptx::atomic_add(&shared().joins, 1)] = tile;
+    if (job.splits > 1) {
+      job.partial_row =
+          section * partials.rows + ptx::atomic_add(&shared().partial_rows, job.splits * rows);
+      partials.joins[section * (partials.splits / 2) + ptx::atomic_add(&shared().joins, 1)] = job;
     }
-    QueryTile* listed = params_.work.tiles + i64{section} * params_.work.capacity + place;
+    Job* listed = params_.work.jobs + i64{section} * params_.work.capacity + place;
     ST_NO_UNROLL
-    for (; tile.split < splits; ++tile.split) listed[tile.split] = tile;
+    for (; job.split < job.splits; ++job.split) listed[job.split] = job;
   }
 
   /// A stream's tiles are numbered by query, and then by head. Ragged streams take turns, so that
   /// the heads of a page are read at about the same time.
-  ST_DEVICE Entry describe(u32 index) const {
+  ST_DEVICE QueryTile describe(u32 index) const {
     const u32 inner = ragged() ? streams_ : stream_tiles_;
     const u32 stream = first_stream_ + (ragged() ? index % inner : index / inner);
     u32 number = ragged() ? index / inner : index % inner;
@@ -133,21 +140,21 @@ class Section {
         ragged() ? runs_.sequence(run) : mask::sequence_at(params_.batch, tile.batch, 0);
     const Cut& cut = cut_for(params_, sequence.queries);
     tile.packing = cut.packing;
-    tile.alone = cut.tiles(sequence.queries) == 1;
-    tile.head = (params_.kv_heads.remainder(stream) * cut.head_runs.value +
-                 cut.head_runs.remainder(number)) *
-                tile.packing.heads;
+    tile.readers = cut.tiles(sequence.queries);
+    tile.kv_head = params_.kv_heads.remainder(stream);
+    tile.head =
+        (tile.kv_head * cut.head_runs.value + cut.head_runs.remainder(number)) * tile.packing.heads;
     tile.query = cut.head_runs.divide(number) * tile.packing.queries;
     tile.row = sequence.q_begin + tile.query;
     tile.queries = mask::least<int>(sequence.queries - tile.query, tile.packing.queries);
-    if (sequence.keys == 0) return {tile, 0};
+    if (sequence.keys == 0) return tile;
 
     tile.sequence = run - 1;
     tile.position = sequence.q_offset + tile.query;
     tile.key_row = sequence.kv_begin;
     tile.past = sequence.keys - sequence.queries;
-    const int steps = bound_keys(tile, sequence.keys);
-    return {tile, steps};
+    tile.steps = bound_keys(tile, sequence.keys);
+    return tile;
   }
 
   /// Sets the tile's range of keys, and estimates its steps.
@@ -193,11 +200,12 @@ class Section {
   u32 first_stream_;
   u32 streams_;
   u32 stream_tiles_;
+  QueryTile last_{};  // of this thread's tiles, and most often the only one
 };
 
 ST_DEVICE void schedule(const ScheduleParams& params) {
   ptx::admit_next_kernel();
-  Section(params).list_tiles();
+  Section(params).list_jobs();
 }
 
 }  // namespace sparsetile::attn

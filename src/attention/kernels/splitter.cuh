@@ -53,6 +53,7 @@ class Splitter {
     };
     const auto over = [](float a, float b) { return a * ptx::reciprocal(b); };
     const float steps = total(all);
+    is_short_call_ = steps <= params.passing_steps;
     const float filler_steps = total(fillers);
     const auto split_rows = static_cast<float>(device::clamp<u32>(rows, 1, kMostTileRows));
     const float blocks =
@@ -73,6 +74,8 @@ class Splitter {
                             steps + static_cast<float>(filler_weight_ - 1) * filler_steps);
   }
 
+  ST_DEVICE bool is_short_call() const { return is_short_call_; }
+
   ST_DEVICE int splits(u32 index, int steps) const {
     const int weight = is_filler(index) ? filler_weight_ * steps : steps;
     const int share = static_cast<int>(static_cast<float>(weight) * splits_per_step_);
@@ -87,6 +90,7 @@ class Splitter {
   float splits_per_step_ = 0;
   int filler_weight_ = 1;
   int most_ = 1;
+  bool is_short_call_ = false;
 };
 
 }  // namespace sparsetile::attn

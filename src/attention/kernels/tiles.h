@@ -37,7 +37,7 @@ struct Item {
   u8 first_strip;  // of the tile, where Tiles::rows is less than a tile
   bool negates_keys;
   bool split;
-  bool reads_once;
+  bool passes_through;
 };
 
 /// One tile of keys of an item.
@@ -77,6 +77,7 @@ struct Control {
   i32 section;
   u32 items_before;  // that section's
   i64 block_row;     // where the lists hold the first row of the tile's sequence
+  Job job;
   QueryTile tile;
   Item planned;
 };
