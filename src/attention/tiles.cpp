@@ -37,20 +37,18 @@ Tiles hopper_tiles(Tiles tiles, int shared_bytes) {
   return tiles;
 }
 
-/// A thread has 168 registers in a block of 12 warps, and 255 in one of 8 or fewer.
+/// A thread has 168 registers in a block of 12 warps, and 255 in one of 8 or fewer. These are for
+/// out and the scores in float32, and the weights in 16 bits.
 bool fits_portable_registers(const Tiles& tiles) {
-  const int fragments = tiles.width / 2 + tiles.keys / 2 + tiles.keys / 4 +
-                        (tiles.holds_queries ? tiles.depth / 4 : 0);
-  return fragments <= (tiles.rows == kMostTileRows ? 144 : 216);
+  return tiles.width / 2 + tiles.keys / 2 + tiles.keys / 4 <=
+         (tiles.rows == kMostTileRows ? 128 : 176);
 }
 
-/// The most keys that fit with the tiles' rows and stages, and if possible the queries in
-/// registers.
+/// The most keys that fit with the tiles' rows and stages.
 bool fit_portable_keys(Tiles& tiles, int shared_bytes) {
   for (tiles.keys = kMostStepKeys; tiles.keys >= kFewestStepKeys; tiles.keys /= 2) {
-    for (const auto& [holds, stages_in] : {std::pair{true, false}, {true, true}, {false, false}}) {
-      tiles.holds_queries = holds;
-      tiles.stages_in_queries = stages_in;
+    for (const bool stages_in_queries : {false, true}) {
+      tiles.stages_in_queries = stages_in_queries;
       if (tiles.shared_bytes() <= shared_bytes && fits_portable_registers(tiles)) return true;
     }
   }
@@ -64,8 +62,8 @@ Tiles portable_tiles(Tiles tiles, int shared_bytes) {
       tiles.key_stages = key_stages;
       tiles.value_stages = value_stages;
       if (!fit_portable_keys(tiles, shared_bytes)) continue;
+      if (!tiles.stages_in_queries) deepen(tiles, {&tiles.query_stages}, shared_bytes);
       deepen(tiles, {&tiles.key_stages, &tiles.value_stages}, shared_bytes);
-      if (!tiles.holds_queries) deepen(tiles, {&tiles.query_stages}, shared_bytes);
       return tiles;
     }
   }

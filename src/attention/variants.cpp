@@ -19,11 +19,11 @@ gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& fu
   };
   const Tiles tiles = plan_tiles(variant);
   const std::string block = fmt::format(
-      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, "
+      "attn::Block<device::Half::{}, attn::Tiles{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}, "
       "attn::Scaling::{}, {}, attn::KeyForm{{{}, {}}}>",
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", tiles.depth, tiles.width,
       tiles.keys, tiles.query_stages, tiles.key_stages, tiles.value_stages, tiles.rows,
-      tiles.holds_queries, tiles.stages_in_queries, tiles.holds_frequencies,
+      tiles.stages_in_queries, tiles.holds_frequencies,
       kScalings.at(static_cast<std::size_t>(variant.scaling)),
       functions.empty() ? "attn::NoFunctions" : "mask::Generated", variant.e4m3, variant.rotated);
   return {

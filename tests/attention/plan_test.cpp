@@ -47,7 +47,7 @@ bool runnable(const Tiles& t) {
   const auto [fewest, most] = std::minmax({t.query_stages, t.key_stages, t.value_stages});
   const bool stages = fewest >= 1 && most <= kMaxStages;
   const bool swizzle_aligned = (t.keys_at() | t.key_bytes() | t.value_bytes()) % 1024 == 0;
-  const bool staging_is_free = !t.stages_in_queries || (t.holds_queries && t.query_stages == 1);
+  const bool staging_is_free = !t.stages_in_queries || t.query_stages == 1;
   return widths && stages && swizzle_aligned && staging_is_free;
 }
 

@@ -226,7 +226,8 @@ ST_DEVICE void own_copies(const Params& params) {
       params.out[i] = shared_words()[i];
   };
   for (int part = 0; part < 3; ++part) {
-    ptx::copy_async(shared_at((part * 128 + first) * 4), params.in + part * 128 + first, true);
+    const u32 target = shared_at((part * 128 + first) * 4);
+    ptx::copy_async(target, params.in + part * 128 + first, true, ptx::copy_policy(part == 1));
     if (part < 2) ptx::commit_copies();
   }
   ptx::wait_for_copy_groups<1>();

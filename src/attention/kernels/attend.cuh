@@ -159,11 +159,18 @@ class Consumer {
   }
 
   ST_DEVICE void weigh(const Scores& logits, float scale) {
-    attn::weigh<kType>(logits, scale, softmax_, next_weights_, [&](const float(&factors)[2]) {
+    float sums[2];
+    exponentiate<kType>(logits, scale, softmax_, next_weights_, sums);
+    if (may_have_outgrown(sums)) {
+      float factors[2];
+      raise_references(logits, scale, softmax_, factors);
       ptx::wgmma_wait<0>();
       ptx::pin(out_);
       scale_rows(out_, factors);
-    });
+      exponentiate<kType>(logits, scale, softmax_, next_weights_, sums);
+    }
+    softmax_[0].sum += sums[0];
+    softmax_[1].sum += sums[1];
   }
 
   /// Without the pin, the compiler merges both sets of registers and serialises the products.

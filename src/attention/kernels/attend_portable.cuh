@@ -6,8 +6,8 @@
 //   scores[16, keys] = q[16, D] * k^T
 //   out[16, Dv]     += weights * v
 //
-// The two warps of a scheduler wait for each other only through the rings, so one takes its softmax
-// while the other multiplies.
+// Warps w and w + 4 share a scheduler. Left alone they run in step, and leave shared memory idle
+// during their exponentials. So they meet once a step: the first after its sum, the second before.
 
 #include "attention/kernels/epilogue.cuh"
 #include "attention/kernels/logits.cuh"
@@ -21,22 +21,33 @@ namespace sparsetile::attn {
 template <class Block>
 class Strip {
  public:
-  /// `item` counts the block's items, and `strip` the strips of its tile.
-  ST_DEVICE Strip(const AttentionParams& params, u32 item, int strip)
-      : params_(params), item_(item), strip_(strip) {}
+  ST_DEVICE Strip(const AttentionParams& params, const Item& item)
+      : params_(params),
+        strip_(strip_in(item)),
+        queries_(Block::address(Block::query_buffer(item.number))) {}
+
+  /// Of the item's tile.
+  ST_DEVICE static int strip_in(const Item& item) {
+    return first_strip<Block::kRows>(item) + consumer_warp();
+  }
 
   /// Starts at `step`, which has `flags`. Moves on to the step after the item, and gives its flags.
   ST_DEVICE u32 run(u32& step, u32 flags) {
-    if constexpr (Block::kHoldsQueries) hold_queries();
+    ST_UNROLL
+    for (int k = 0; k < kHeldSteps; ++k) load_queries(held_[k], k);
+    ptx::sync_warp();
     while (true) {
-      advance(step, flags);
-      flags = Block::await_step(step + 1);
+      Block::keys().wait(step);
+      if (flags != 0 || !weigh_plainly(step)) weigh_carefully(step, flags);
+      Block::keys().release(step);
+      flags = sum(step);
       if (flags & (Step::kFirst | Step::kStop)) break;
       Block::queue().release(step++);
     }
-    if constexpr (!Block::kHoldsQueries) Block::queries().release(item_);
-    store(Block::entry(step).item);
-    if constexpr (Block::kStagesInQueries) Block::queries().release(item_);
+    const Item& item = Block::entry(step).item;
+    if constexpr (!Block::kStagesInQueries) Block::queries().release(item.number);
+    store(item);
+    if constexpr (Block::kStagesInQueries) Block::queries().release(item.number);
     Block::queue().release(step++);
     return flags;
   }
@@ -46,59 +57,90 @@ class Strip {
   using Scores = float[Block::kKeys / 2];
   static constexpr Half kType = Block::kType;
   static constexpr int kDepthSteps = Block::kDepth / kStepDepth;
+  /// The queries' first slab stays in registers, which frees its memory for staging. The longest
+  /// steps need those registers, and gain least from them.
+  static constexpr bool kHolds = Block::kStagesInQueries || Block::kKeys < kMostStepKeys;
+  static constexpr int kHeldSteps = kHolds ? mask::least(kDepthSteps, kSlabSteps) : 0;
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
   static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
 
   ST_DEVICE void load_queries(u32 (&fragment)[4], int k) const {
-    load_a<Major::kK, kQueryPitch>(fragment, Block::address(Block::query_buffer(item_)),
-                                   consumer_warp() * kWarpRows, k);
+    load_a<Major::kK, kQueryPitch>(fragment, queries_, consumer_warp() * kWarpRows, k);
   }
 
-  ST_DEVICE void hold_queries() {
-    ST_UNROLL
-    for (int k = 0; k < kDepthSteps; ++k) load_queries(queries_[k], k);
-    if constexpr (Block::kStagesInQueries) {
-      ptx::sync_warp();
-    } else {
-      Block::queries().release(item_);
-    }
+  /// For a step that hides nothing. It has no branch, so the first exponentials run among the last
+  /// products. It gives false if a reference may have to be raised: no logit is kept for that.
+  ST_DEVICE bool weigh_plainly(u32 step) {
+    Scores logits;
+    score(logits, step);
+    float sums[2];
+    exponentiate<kType>(logits, scale_in(step), softmax_, weights_, sums);
+    if (may_have_outgrown(sums)) return false;
+    add(sums);
+    return true;
   }
 
-  ST_DEVICE void advance(u32 step, u32 flags) {
-    const Step& entry = Block::entry(step);
-    const Slots visible =
-        flags & Step::kMasked ? visible_slots<Block>(params_, entry, flags, strip_) : Slots{};
-    Scores scores = {};
-    score(scores, step);
-    transform_scores<Block>(scores, params_, entry, strip_);
-    if (flags & Step::kMasked) hide(scores, visible);
-    u32 weights[kKeySteps][4];
-    weigh<kType>(scores, late_scale<Block>(params_, entry.item), softmax_, weights,
-                 [&](const float(&factors)[2]) { scale_rows(out_, factors); });
-    sum(weights, step);
+  ST_DEVICE void weigh_carefully(u32 step, u32 flags) {
+    Scores logits;
+    score(logits, step);
+    hide(logits, visible_slots<Block>(params_, Block::entry(step), flags, strip_));
+    float factors[2];
+    raise_references(logits, scale_in(step), softmax_, factors);
+    scale_rows(out_, factors);
+    float sums[2];
+    exponentiate<kType>(logits, scale_in(step), softmax_, weights_, sums);
+    add(sums);
   }
 
-  ST_DEVICE void score(Scores& scores, u32 step) {
+  ST_DEVICE float scale_in(u32 step) const {
+    return late_scale<Block>(params_, Block::entry(step).item);
+  }
+
+  ST_DEVICE void add(const float (&sums)[2]) {
+    softmax_[0].sum += sums[0];
+    softmax_[1].sum += sums[1];
+  }
+
+  ST_DEVICE void score(Scores& logits, u32 step) const {
     const u32 keys = Block::address(Block::key_buffer(step));
-    Block::keys().wait(step);
+    clear(logits);
     ST_UNROLL
-    for (int k = 0; k < kDepthSteps; ++k) {
-      auto& queries = queries_[Block::kHoldsQueries ? k : 0];
-      if constexpr (!Block::kHoldsQueries) load_queries(queries, k);
-      warp_product<kType, Major::kK, kKeyPitch>(scores, queries, keys, 0, k);
+    for (int k = 0; k < kHeldSteps; ++k) {
+      warp_product<kType, Major::kK, kKeyPitch>(logits, held_[k], keys, 0, k);
     }
-    Block::keys().release(step);
+    ST_UNROLL
+    for (int k = kHeldSteps; k < kDepthSteps; ++k) {
+      u32 queries[4];
+      load_queries(queries, k);
+      warp_product<kType, Major::kK, kKeyPitch>(logits, queries, keys, 0, k);
+    }
+    transform_scores<Block>(logits, params_, Block::entry(step), strip_);
   }
 
-  ST_DEVICE void sum(const u32 (&weights)[kKeySteps][4], u32 step) {
+  /// Gives the next step's flags, whose load hides among the products.
+  ST_DEVICE u32 sum(u32 step) {
     const u32 values = Block::address(Block::value_buffer(step));
+    const bool meets = has_partner(Block::entry(step).item);
+    if (ptx::ballot(meets && strip_ >= kGroupWarps) != 0) meet_partner();
     Block::values().wait(step);
+    const u32 next_flags = Block::await_step(step + 1);
     ST_UNROLL
     for (int k = 0; k < kKeySteps; ++k) {
-      warp_product<kType, Major::kMN, kKeyPitch>(out_, weights[k], values, 0, k);
+      warp_product<kType, Major::kMN, kKeyPitch>(out_, weights_[k], values, 0, k);
     }
     Block::values().release(step);
+    if (ptx::ballot(meets && strip_ < kGroupWarps) != 0) meet_partner();
+    return next_flags;
+  }
+
+  /// Whether the other warp of this one's scheduler has rows too.
+  ST_DEVICE bool has_partner(const Item& item) const {
+    return Block::kConsumerWarps > kGroupWarps && (strip_ | kGroupWarps) * kWarpRows < item.rows;
+  }
+
+  ST_DEVICE void meet_partner() const {
+    ptx::sync_threads(1 + (strip_ & (kGroupWarps - 1)), 2 * kWarpThreads);
   }
 
   ST_DEVICE void store(const Item& item) {
@@ -109,25 +151,25 @@ class Strip {
   }
 
   const AttentionParams& params_;
-  u32 item_;
   int strip_;
-  u32 queries_[Block::kHoldsQueries ? kDepthSteps : 1][4];
+  u32 queries_;  // the address of the item's
+  u32 held_[kSlabSteps][4];
+  u32 weights_[kKeySteps][4];
   float out_[Block::kWidth / 2] = {};
   SoftmaxRow softmax_[2];
 };
 
 template <class Block>
-ST_DEVICE void consume_strips(const AttentionParams& params, int warp) {
+ST_DEVICE void consume_strips(const AttentionParams& params) {
   u32 step = 0;
   u32 flags = Block::await_step(step);
-  for (u32 number = 0; !(flags & Step::kStop); ++number) {
+  while (!(flags & Step::kStop)) {
     const Item& item = Block::entry(step).item;
-    const int strip = first_strip<Block::kRows>(item) + warp;
-    Block::queries().wait(number);
-    if (ptx::ballot(strip * kWarpRows < item.rows) != 0) {
-      flags = Strip<Block>(params, number, strip).run(step, flags);
+    Block::queries().wait(item.number);
+    if (ptx::ballot(Strip<Block>::strip_in(item) * kWarpRows < item.rows) != 0) {
+      flags = Strip<Block>(params, item).run(step, flags);
     } else {
-      Block::queries().release(number);
+      Block::queries().release(item.number);
       flags = Block::pass_item(step);
     }
   }
@@ -136,9 +178,8 @@ ST_DEVICE void consume_strips(const AttentionParams& params, int warp) {
 template <class Block, class QueryLoader, class KeyLoader>
 ST_DEVICE void attend_portable(const AttentionParams& params) {
   init_block<Block, QueryLoader, KeyLoader>();
-  const int warp = warp_index();
-  if (warp >= kGroupWarps) {
-    consume_strips<Block>(params, warp - kGroupWarps);
+  if (warp_index() >= kGroupWarps) {
+    consume_strips<Block>(params);
   } else {
     produce<Block, QueryLoader, KeyLoader>(params);
   }

@@ -32,7 +32,7 @@ struct NoFunctions {
 };
 
 /// A consumer's warp, from 0.
-ST_DEVICE int consumer_warp() { return ptx::thread_index() / kWarpThreads - kGroupWarps; }
+ST_DEVICE int consumer_warp() { return (ptx::thread_index() >> 5) - kGroupWarps; }
 
 /// One variant with its shared memory. It has no state, so it costs no registers.
 template <Half kTypeArg, Tiles kTilesArg, Scaling kScalingArg, class FunctionsArg,
@@ -48,7 +48,6 @@ struct Block {
 
   static constexpr int kRows = kTilesArg.rows;
   static constexpr int kConsumerWarps = kTilesArg.warps();
-  static constexpr bool kHoldsQueries = kTilesArg.holds_queries;
   static constexpr bool kStagesInQueries = kTilesArg.stages_in_queries;
   static constexpr int kDepth = kTilesArg.depth;
   static constexpr int kWidth = kTilesArg.width;
@@ -64,7 +63,7 @@ struct Block {
   /// A slab for each consumer, of which each warp has its own rows.
   ST_DEVICE static u32 staging() {
     constexpr u32 kFirst = kTilesArg.staging_at();
-    return kFirst + consumer_warp() / kGroupWarps * kSlabBytes;
+    return kFirst + (consumer_warp() >> 2) * kSlabBytes;
   }
 
   ST_DEVICE static u32 query_buffer(u32 item) {

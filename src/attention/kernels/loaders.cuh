@@ -108,11 +108,21 @@ struct CopyLoader {
   ST_DEVICE static void load_keys(const AttentionParams& params, const Source& source,
                                   const Step& step, int column, u8* buffer, const Ring& ring,
                                   u32 number) {
-    load<Landing>(source, column, buffer, ring, number, [&](int key) {
+    const auto find = [&](int key) {
       const KeyPlace place = find_key(params.pages, step, key);
       return place.page < 0 ? kAbsent
                             : offset_of(source.view, place.page, place.row, step.item.kv_head);
-    });
+    };
+    // On Hopper the copy engine takes such keys.
+    if (!kIsHopper && source.unit == kPieceBytes && params.box_keys % kBoxRows == 0) {
+      const Rows boxes{find(lane_index() * kBoxRows), column, buffer};
+      ring.acquire(number);
+      copy_boxes<Landing>(source, boxes, step.count,
+                          ptx::copy_policy(uniform<u32>(step.item.reads_once) != 0));
+      ptx::arrive_after_copies(ring.full_barrier(number));
+    } else {
+      load<Landing>(source, column, buffer, ring, number, find);
+    }
   }
 
   ST_DEVICE static void prepare(const TensorMap& /*map*/) {}
@@ -124,6 +134,8 @@ struct CopyLoader {
   static constexpr i64 kAbsent = i64{1} << 60;
   /// The swizzle's period.
   static constexpr int kRowsAtOnce = 8;
+
+  static constexpr int kBoxRows = 16;
 
   /// Some rows of a tile, each known to one lane.
   struct Rows {
@@ -193,6 +205,38 @@ struct CopyLoader {
           } else {
             ptx::copy_word_async(to + Landing::offset(slab), from + slab * kSlabRowBytes, present);
           }
+        }
+      }
+    }
+  }
+
+  /// As copy_units in pieces, for rows that follow the first of their box at equal distances. It
+  /// takes half the instructions, and a quarter of the shuffles.
+  template <class Landing>
+  ST_DEVICE static void copy_boxes(const Source& source, const Rows& boxes, int count, u64 policy) {
+    constexpr int kRowLanes = kSlabRowBytes / kPieceBytes;
+    constexpr int kWarpCopies = kWarpThreads / kRowLanes;
+    const int own_row = lane_index() / kRowLanes;
+    const int piece = lane_index() % kRowLanes;
+    const int first_byte = boxes.column * Landing::kElementBytes + piece * kPieceBytes;
+    const int bytes_left = source.columns * Landing::kElementBytes - first_byte;
+    const i64 stride = source.view.strides[1] * Landing::kElementBytes;
+    const u8* data = static_cast<const u8*>(source.view.data) + (first_byte + own_row * stride);
+    const u32 target = ptx::shared_address(boxes.target);
+    ST_UNROLL
+    for (int first = 0; first < Landing::kRows; first += kBoxRows) {
+      const i64 offset = boxes.offset(first / kBoxRows);
+      const int rows_left = offset >> 32 == kAbsent >> 32 ? 0 : count - own_row;
+      const u8* from = data + offset * Landing::kElementBytes;
+      ST_UNROLL
+      for (int row = first; row < first + kBoxRows;
+           row += kWarpCopies, from += kWarpCopies * stride) {
+        const u32 to = target + piece_offset(row % kRowsAtOnce + own_row, piece) +
+                       row / kRowsAtOnce * kRowsAtOnce * kSlabRowBytes;
+        ST_UNROLL
+        for (int slab = 0; slab < Landing::kSlabs; ++slab) {
+          ptx::copy_async(to + Landing::offset(slab), from + slab * kSlabRowBytes,
+                          row < rows_left && slab * kSlabRowBytes < bytes_left, policy);
         }
       }
     }

@@ -113,11 +113,14 @@ class Planner {
 
   /// A tile with more rows than a block holds makes several items.
   ST_DEVICE void walk_slices() {
-    if constexpr (Block::kRows == kMostTileRows) {
+    if constexpr (kIsHopper) {
       walk();
     } else {
       for (int row = 0; row < planned().rows; row += Block::kRows) {
-        if (lane_index() == 0) planned().first_strip = static_cast<u8>(row / kWarpRows);
+        if (lane_index() == 0) {
+          planned().number = items_++;
+          planned().first_strip = static_cast<u8>(row / kWarpRows);
+        }
         ptx::sync_warp();
         walk();
       }
@@ -264,6 +267,7 @@ class Planner {
 
   const AttentionParams& params_;
   u32 step_ = 0;
+  u32 items_ = 0;  // in lane 0
   u32 flags_ = 0;  // that the next step has whatever its keys
 };
 

@@ -34,7 +34,10 @@ struct Item {
   // Of e4m3 pages. Keys take their scale's sign as they are widened, so `k_scale` is positive.
   float k_scale;
   float v_scale;
+  // Not set on Hopper.
+  u32 number;      // among the block's items
   u8 first_strip;  // of the tile, where Tiles::rows is less than a tile
+
   bool negates_keys;
   bool split;
   bool passes_through;
@@ -91,9 +94,7 @@ struct Tiles {
   int value_stages;
   /// Of queries in shared memory. With fewer than a tile has, it is taken in several items.
   int rows = kMostTileRows;
-  /// Whether consumers keep their queries in registers.
-  bool holds_queries = false;
-  /// Whether results are staged where those queries were, which delays the next ones.
+  /// Whether results are staged in the first slab of the queries, which delays the next ones.
   bool stages_in_queries = false;
   /// Whether each converter keeps a sequence's rotary frequencies.
   bool holds_frequencies = false;

@@ -35,22 +35,11 @@ ST_DEVICE void exponentiate(const float (&logits)[kCount], float scale, const So
   for (int k = 0; k < kCount / 8; ++k) pack_fragment<kType>(fragments[k], weights, k);
 }
 
-/// Seeks no maximum unless it must: a logit that outgrew its reference shows in the sum. Only then
-/// does the whole warp call `rescale(factors)`, for what it has summed of the values.
-template <Half kType, int kCount, class Rescale>
-ST_DEVICE void weigh(const float (&logits)[kCount], float scale, SoftmaxRow (&rows)[2],
-                     u32 (&fragments)[kCount / 8][4], const Rescale& rescale) {
+/// Whether a logit of the warp may have outgrown its reference. It shows in the sums of the
+/// weights, so most steps seek no maximum.
+ST_DEVICE bool may_have_outgrown(const float (&sums)[2]) {
   constexpr float kSafeSum = (1 << static_cast<int>(SoftmaxRow::kSlack)) - 1;
-  float sums[2];
-  exponentiate<kType>(logits, scale, rows, fragments, sums);
-  if (ptx::ballot(ptx::max(sums[0], sums[1]) > kSafeSum) != 0) {
-    float factors[2];
-    raise_references(logits, scale, rows, factors);
-    rescale(factors);
-    exponentiate<kType>(logits, scale, rows, fragments, sums);
-  }
-  rows[0].sum += sums[0];
-  rows[1].sum += sums[1];
+  return ptx::ballot(ptx::max(sums[0], sums[1]) > kSafeSum) != 0;
 }
 
 }  // namespace sparsetile::attn

@@ -23,6 +23,24 @@ ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
       : "memory");
 }
 
+/// The L2 policy of a copy_async. Data that is `read_once` displaces nothing else.
+ST_DEVICE u64 copy_policy(bool read_once) {
+  u64 first;
+  u64 normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+/// All lanes pass the same `policy`.
+ST_DEVICE void copy_async(u32 target, const void* source, bool present, u64 policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(target),
+      "l"(source), "r"(static_cast<u32>(present)), "l"(policy)
+      : "memory");
+}
+
 /// One arrival on the mbarrier, once this thread's earlier copy_async calls have landed.
 ST_DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

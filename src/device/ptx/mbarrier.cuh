@@ -49,11 +49,14 @@ ST_DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
         "r"(parity)
         : "memory");
   } else {
-    // The nap keeps a waiting warp from taking the issue slots of those that it waits for.
+    // Polls take shared memory's time from the warps that are waited for, so the naps grow. One
+    // of under 32 ns would be none.
     asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        " again: nanosleep.u32 64; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
-        " @!p bra again; done: }" ::"r"(barrier),
+        "{ .reg .pred p; .reg .u32 nap; mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
+        " @p bra done; mov.u32 nap, 32;"
+        " again: nanosleep.u32 nap; add.u32 nap, nap, nap; min.u32 nap, nap, 256;"
+        " mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; done: }" ::"r"(
+            barrier),
         "r"(parity)
         : "memory");
   }
