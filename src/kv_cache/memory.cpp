@@ -98,7 +98,7 @@ template <class T>
 T* Memory::take(std::int64_t count) {
   const std::int64_t begin = bytes_;
   bytes_ = round_up(begin + count * std::int64_t{sizeof(T)}, kAlignment);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the base is null while memory is only measured
+  // The base is null while memory is only measured.
   return reinterpret_cast<T*>(base_ + begin);
 }
 

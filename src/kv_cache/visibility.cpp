@@ -7,6 +7,7 @@ using In = const Expression&;
 
 std::vector<Table> tables_of(const Memory& memory, i32* data, int fields, std::int64_t length) {
   std::vector<Table> tables;
+  tables.reserve(fields);
   for (int field = 0; field < fields; ++field) {
     tables.emplace_back(memory.integers(data + field * length, {length}, {1}));
   }

@@ -110,7 +110,6 @@ class CacheRules : public testing::Test {
     return state() == before ? result : testing::AssertionFailure() << "the cache has changed";
   }
 
-  // NOLINTBEGIN(misc-non-private-member-variables-in-classes)
   Random random{0};
   KVCacheConfig config{.layers = 1,
                        .kv_heads = 1,
@@ -120,7 +119,6 @@ class CacheRules : public testing::Test {
                        .limits = {kPages, 3, 40, 36}};
   Array memory{DType::kUInt8, {KVCache::memory_bytes(config)}, Layout::kContiguous};
   KVCache cache{config, memory.on({})};
-  // NOLINTEND(misc-non-private-member-variables-in-classes)
 };
 
 TEST_F(CacheRules, ASequenceWastesLessThanAPage) {
