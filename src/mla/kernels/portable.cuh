@@ -44,16 +44,23 @@ struct PortableBlock : StepQueue<kStorage.schedule()> {
   };
   static_assert(kChunks * kRowGroups * sizeof(Share) == kStorage.exchange_bytes());
 
-  ST_DEVICE static u32 stage(u32 turn) {
-    constexpr u32 kBytes = kStorage.stage_bytes();
-    return turn % kStages * kBytes;
-  }
+  /// The offsets of a turn's buffers. Working them out from a count costs too many instructions.
+  struct Turn {
+    static constexpr u32 kStageBytes = kStorage.stage_bytes();
+    static constexpr u32 kFirstExchange = kStorage.exchanges();
+    static constexpr u32 kSecondExchange = kFirstExchange + kStorage.exchange_bytes();
 
-  ST_DEVICE static Share* shares(u32 turn, int chunk) {
-    constexpr u32 kFirst = kStorage.exchanges();
-    return reinterpret_cast<Share*>(ptx::shared_memory() + kFirst) +
-           (turn % 2 * kChunks + chunk) * kRowGroups;
-  }
+    u32 stage = 0;
+    u32 exchange = kFirstExchange;
+
+    ST_DEVICE Share* shares(int chunk) const {
+      return reinterpret_cast<Share*>(ptx::shared_memory() + exchange) + chunk * kRowGroups;
+    }
+    ST_DEVICE void advance() {
+      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+      exchange ^= kFirstExchange ^ kSecondExchange;
+    }
+  };
 
   ST_DEVICE static void pass_turn() {
     ptx::sync_threads(kTurnBarrier, kAttentionThreads - kWarpThreads);
@@ -93,7 +100,7 @@ class PortableScorer {
 
   ST_DEVICE void end_turn() {
     Block::pass_turn();
-    ++turn_;
+    turn_.advance();
   }
 
   ST_DEVICE void load_queries(Item item) {
@@ -112,14 +119,14 @@ class PortableScorer {
   }
 
   ST_DEVICE void score() const {
-    const u32 keys = Block::address(Block::stage(turn_) + chunk_ * kSlabs * kSliceSlabBytes);
+    const u32 keys = Block::address(turn_.stage + chunk_ * kSlabs * kSliceSlabBytes);
     float scores[kTiles][kSliceKeys / 2] = {};
     ST_UNROLL
     for (int k = 0; k < kSteps; ++k) {
       if (!has_step(k)) break;
       warp_product<Shape::kType, ptx::Major::kK, kSliceSlabBytes>(scores, q_[k], keys, 0, k);
     }
-    auto* shares = Block::shares(turn_, chunk_);
+    auto* shares = turn_.shares(chunk_);
     ST_UNROLL
     for (int group = 0; group < Block::kRowGroups; ++group) {
       ST_UNROLL
@@ -132,7 +139,7 @@ class PortableScorer {
 
   const AttentionParams& params_;
   int chunk_;
-  u32 turn_ = 0;
+  typename Block::Turn turn_;
   u32 q_[kSteps][kTiles][4];
 };
 
@@ -151,7 +158,7 @@ class PortableSummer {
       if (slice == kTileSlices - 1) Block::queue().release(step);
       if (ptx::sync_threads_any(Block::kWeightsBarrier, kThreads, rebased)) rescale();
       if (has_columns()) sum();
-      ++turn_;
+      turn_.advance();
     }
   }
 
@@ -176,7 +183,7 @@ class PortableSummer {
     ST_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) clear(out_[tile]);
     softmax_ = {};
-    ++turn_;
+    turn_.advance();
   }
 
  private:
@@ -200,7 +207,7 @@ class PortableSummer {
     ST_UNROLL
     for (int j = 0; j < 2; ++j) {
       const auto part = [&](int chunk) {
-        return Block::shares(turn_, chunk)[index_].scores[j][lane_index()];
+        return turn_.shares(chunk)[index_].scores[j][lane_index()];
       };
       const Floats2 parts[kChunks] = {part(0), part(1), part(2)};
       logits[2 * j] = (parts[0].low + parts[1].low + parts[2].low) * params_.scale;
@@ -222,7 +229,7 @@ class PortableSummer {
     ST_UNROLL
     for (int j = 0; j < 2; ++j) {
       const float low = softmax_.weigh(logits[2 * j]);
-      Block::shares(turn_, 0)[index_].softmax.weights[j][lane_index()] =
+      turn_.shares(0)[index_].softmax.weights[j][lane_index()] =
           ptx::pack<Shape::kType>(low, softmax_.weigh(logits[2 * j + 1]));
     }
     return rebases;
@@ -230,11 +237,11 @@ class PortableSummer {
 
   ST_DEVICE void store_factor(float factor) const {
     if (fragment_column() == 0)
-      Block::shares(turn_, 0)[index_].softmax.factors[lane_index() / 4] = factor;
+      turn_.shares(0)[index_].softmax.factors[lane_index() / 4] = factor;
   }
 
   ST_DEVICE void rescale() {
-    const auto* shares = Block::shares(turn_, 0);
+    const auto* shares = turn_.shares(0);
     ST_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       const float factors[2] = {shares[2 * tile].softmax.factors[lane_index() / 4],
@@ -247,14 +254,14 @@ class PortableSummer {
   ST_DEVICE void sum() {
     const int lane = lane_index();
     constexpr u32 kShareBytes = sizeof(typename Block::Share);
-    const u32 first = ptx::shared_address(Block::shares(turn_, 0)) +
+    const u32 first = ptx::shared_address(turn_.shares(0)) +
                       (lane / 8 % 2 * kShareBytes + (lane / 16 * 8 + lane % 8) * kPieceBytes);
     u32 weights[kTiles][4];
     ST_UNROLL
     for (int tile = 0; tile < kTiles; ++tile)
       ptx::load_matrices(weights[tile], first + 2 * tile * kShareBytes);
     warp_product<Shape::kType, ptx::Major::kMN, kSliceSlabBytes>(
-        out_, weights, Block::address(Block::stage(turn_) + index_ * kSlabs * kSliceSlabBytes), 0,
+        out_, weights, Block::address(turn_.stage + index_ * kSlabs * kSliceSlabBytes), 0,
         0);
   }
 
@@ -277,7 +284,7 @@ class PortableSummer {
 
   const AttentionParams& params_;
   int index_;
-  u32 turn_ = 0;
+  typename Block::Turn turn_;
   SoftmaxRow softmax_;
   float out_[kTiles][kColumns / 2] = {};
 };

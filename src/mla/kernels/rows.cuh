@@ -103,11 +103,16 @@ struct Fp8Row {
 
   /// Whether SimpleScale serves every lane of the warp.
   ST_DEVICE static bool all_simple(const Words4& scales) {
-    bool simple = true;
+    // The largest of the scales, with the low bits of them all, fits if each does.
+    float largest = 0;
+    u32 bits = 0;
     ST_UNROLL
-    for (int group = 0; group < kLayout.groups(); ++group)
-      simple &= SimpleScale::fits(scale(scales, group));
-    return ptx::ballot(!simple) == 0;
+    for (int group = 0; group < kLayout.groups(); ++group) {
+      largest = ptx::max(largest, ptx::abs(scale(scales, group)));
+      bits |= ptx::float_to_bits(scale(scales, group));
+    }
+    const float worst = ptx::bits_to_float(ptx::float_to_bits(largest) | (bits & 0xFFFF));
+    return ptx::ballot(!SimpleScale::fits(worst)) == 0;
   }
 };
 

@@ -36,7 +36,11 @@ class SliceRow {
       using Row = Fp8Row<kFormat>;
       fetch_columns(landed(0, lane() * kPieceBytes), source, Row::kLayout.quantised / 2);
       fetch_columns(own_piece(kFp8Slabs<Row>), source + Row::kLayout.tail_at(), kSlabColumns);
-      if (lane() == 0) Row::template fetch_scales<kAligned>(scales_at(), keys, slot);
+      if constexpr (Row::kLayout.trailer_bytes == 0) {
+        if (lane() == 0) rows.fetch(scales_at(), source + Row::kLayout.quantised, slot >= 0);
+      } else {
+        if (lane() == 0) Row::template fetch_scales<kAligned>(scales_at(), keys, slot);
+      }
     }
   }
 
@@ -109,7 +113,10 @@ ST_DEVICE void load_slices(const AttentionParams& params) {
   constexpr int kHistoryBits = 3;
   static_assert(kRemembered >> kHistoryBits == 0 && (kInFlight + 1) * kHistoryBits <= 32);
   u32 history = 0;  // the flags of the turns so far, the last one lowest
-  u32 turn = 0;
+  int early_turns = kInFlight + 1;
+  typename Block::Turn started;
+  typename Block::Turn completed{.stage = (Block::kStages - kInFlight) * started.kStageBytes};
+  static_assert(kInFlight > 0);
   for (u32 step = 0;; ++step) {
     const u32 flags = Block::await_step(step);
     const bool last = !(flags & (Step::kKeys | Step::kStart));
@@ -118,11 +125,11 @@ ST_DEVICE void load_slices(const AttentionParams& params) {
     // After the last step, the other roles have still to catch up.
     const int turns = flags & Step::kKeys ? kTileSlices : (last ? Block::kStages - 1 : 1);
     ST_NO_UNROLL
-    for (int slice = 0; slice < turns; ++slice, ++turn) {
+    for (int slice = 0; slice < turns; ++slice) {
       if (flags & Step::kKeys) {
         const i32 slot = Block::entry(step).rows[slice * kSliceKeys + SliceRow<Shape>::index()];
         with_format<Shape>(flags, [&]<KeyFormat kFormat>() {
-          SliceRow<Shape>(Block::stage(turn)).template fetch<kFormat>(keys, item, slot);
+          SliceRow<Shape>(started.stage).template fetch<kFormat>(keys, item, slot);
         });
       }
       ptx::commit_copies();
@@ -131,10 +138,16 @@ ST_DEVICE void load_slices(const AttentionParams& params) {
       if (const u32 landed = history >> kInFlight * kHistoryBits; landed & Step::kKeys) {
         with_format<Shape>(landed, [&]<KeyFormat kFormat>() {
           if constexpr (kFormat != KeyFormat::kPlain)
-            SliceRow<Shape>(Block::stage(turn - kInFlight)).template widen<kFormat>();
+            SliceRow<Shape>(completed.stage).template widen<kFormat>();
         });
       }
-      if (turn > kInFlight) Block::pass_turn();
+      started.advance();
+      completed.advance();
+      if (early_turns == 0) {
+        Block::pass_turn();
+      } else {
+        --early_turns;
+      }
     }
     Block::queue().release(step);
     if (last) return;

@@ -132,7 +132,7 @@ inline constexpr int kPortableWideRows = 32;
 struct PortableStorage {
   /// The gather runs a turn less than this ahead, and each turn may be a step of its own.
   static constexpr int kMostStages = kQueueSteps + 1;
-  static constexpr int kLeastStages = 3;
+  static constexpr int kLeastStages = 4;
 
   int rows;
   int head_dim;
