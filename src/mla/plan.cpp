@@ -75,13 +75,16 @@ Variant variant_of(const Problem& problem) {
 
 class PlanMaker {
  public:
-  PlanMaker(const Problem& problem, const gpu::DeviceFacts& facts)
-      : problem_(problem), facts_(facts), dense_(!problem.source.indices) {}
+  /// Unions and partial sums are held to `most_bytes`.
+  PlanMaker(const Problem& problem, const gpu::DeviceFacts& facts, std::size_t most_bytes)
+      : problem_(problem), facts_(facts), most_bytes_(most_bytes), dense_(!problem.source.indices) {}
 
   Plan make() {
     plan_.variant = variant_of(problem_);
+    plan_.q_at = plan_staging(problem_.q);
+    plan_.out_at = plan_staging(problem_.out);
     const int heads = plan_.variant.group_heads;
-    const int neighbours = tile_neighbours(wide_rows(facts_));
+    const int neighbours = tile_neighbours();
     if (narrow_heads(heads) == 0) {
       plan_.pass = make_pass(true, 1, wide_rows(facts_));
     } else if (dense_ && neighbours > 1 && !problem_.q_starts) {
@@ -94,8 +97,6 @@ class PlanMaker {
     if (!plan_.sharing && !plan_.splitting && plan_.pass.tiling.items > plan_.pass.grid.blocks) {
       plan_.pass.counters_at = reserve(1, sizeof(WorkCounters));
     }
-    plan_.q_at = plan_staging(problem_.q);
-    plan_.out_at = plan_staging(problem_.out);
     return plan_;
   }
 
@@ -106,11 +107,17 @@ class PlanMaker {
     return offset;
   }
 
+  /// How many things of this size the workspace has room for.
+  std::int64_t room_for(std::int64_t bytes) const {
+    return static_cast<std::int64_t>(
+        std::min<std::size_t>((most_bytes_ - plan_.workspace_bytes) / bytes, kMaxInt32));
+  }
+
   /// How many queries may take their keys from one gather.
-  int tile_neighbours(int rows) const {
+  int tile_neighbours() const {
     if (problem_.batch_invariant || problem_.extra) return 1;
     return static_cast<int>(std::min<std::int64_t>(
-        {rows / problem_.group_heads(), kMaxTileQueries, problem_.queries()}));
+        {wide_rows(facts_) / problem_.group_heads(), kMaxTileQueries, problem_.queries()}));
   }
 
   Pass make_pass(bool wide, int tile_queries, int tile_heads) const {
@@ -140,24 +147,19 @@ class PlanMaker {
         .bytes();
   }
 
-  std::int64_t paying_capacity(int tile_queries) const {
-    const std::int64_t largest = largest_paying_union(tile_queries * problem_.source.picks());
-    return round_up<std::int64_t>(std::min(problem_.source.rows(), largest), kTileKeys);
-  }
-
   void plan_sharing(const Pass& pass) {
     const std::int64_t items = pass.tiling.items;
     const std::int64_t rows = problem_.source.rows();
-    // Smaller tiles have more unions. So that they take no more memory than Hopper's, their rows
-    // have 16 bits where that serves, and their capacity is held down.
+    const int queries = pass.tiling.tile_queries;
+    // Smaller tiles have more unions, which then need shorter entries to fit.
     const bool short_rows = !facts_.is_hopper() && rows <= kMaxShortRows;
     const int row_bytes = short_rows ? 2 : 4;
-    const int queries = pass.tiling.tile_queries;
-    const int most_queries = tile_neighbours(kWideRows);
+    const std::int64_t largest =
+        std::min<std::int64_t>(rows, largest_paying_union(queries * problem_.source.picks()));
     const std::int64_t capacity =
-        std::min(paying_capacity(queries), paying_capacity(most_queries) * 4 / row_bytes * queries /
-                                               most_queries / kTileKeys * kTileKeys);
-    const UnionStorage storage{rows, pass.tiling.tile_queries, capacity};
+        kTileKeys * std::min(ceil_div<std::int64_t>(largest, kTileKeys),
+                             room_for(items * kTileKeys / 8 * (8 * row_bytes + queries)));
+    const UnionStorage storage{rows, queries, capacity};
     // Too few tiles would leave multiprocessors idle that single queries can fill.
     if (capacity == 0 || items < facts_.multiprocessors || storage.bytes() > facts_.shared_bytes)
       return;
@@ -201,19 +203,24 @@ class PlanMaker {
         units > kMaxSplitRounds * most_teams || std::int64_t{units} * tiles > kMaxRows) {
       return;
     }
+    const std::int64_t row_groups =
+        std::int64_t{pass.tiling.head_blocks} * pass.tiling.row_groups();
+    const std::int64_t team_rows = 2 * row_groups * 8;
+    const std::int64_t room =
+        room_for(team_rows * (problem_.value_dim() * 4 + std::int64_t{sizeof(PartialSoftmax)}));
     Splitting splitting;
     if (dense_) {
-      splitting.teams = std::min(most_teams, units * tiles / 2);
+      splitting.teams =
+          static_cast<int>(std::min<std::int64_t>({most_teams, units * tiles / 2, room}));
+      if (splitting.teams < std::clamp(units, 2, most_teams)) return;
       splitting.starts_at = reserve(units + 2, sizeof(i32));
       splitting.owners_at = reserve(splitting.teams, sizeof(i32));
       pass.grid.starts_early = true;
     } else {
       splitting = split_evenly(units, tiles, most_teams, join_cost);
-      if (splitting.teams == 0) return;
+      if (splitting.teams == 0 || splitting.teams > room) return;
     }
-    const std::int64_t row_groups =
-        std::int64_t{pass.tiling.head_blocks} * pass.tiling.row_groups();
-    const std::int64_t partial_rows = 2 * row_groups * 8 * splitting.teams;
+    const std::int64_t partial_rows = team_rows * splitting.teams;
     splitting.sums_at = reserve(partial_rows * problem_.value_dim(), sizeof(float));
     splitting.softmax_at = reserve(partial_rows, sizeof(PartialSoftmax));
     splitting.join_cost = join_cost;
@@ -232,6 +239,7 @@ class PlanMaker {
 
   const Problem& problem_;
   const gpu::DeviceFacts& facts_;
+  std::size_t most_bytes_;
   bool dense_;
   Plan plan_;
 };
@@ -256,7 +264,14 @@ Tensor split_heads(const Tensor& tensor, std::int64_t groups) {
 
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
   check_limits(problem);
-  return PlanMaker(problem, facts).make();
+  std::size_t most_bytes = std::numeric_limits<std::size_t>::max();
+  if (!facts.is_hopper()) {
+    // The portable kernel's smaller items could use more scratch, but would gain little by it.
+    const gpu::DeviceFacts hopper{gpu::kHopper, facts.multiprocessors,
+                                  gpu::shared_bytes_of(gpu::kHopper)};
+    most_bytes = PlanMaker(problem, hopper, most_bytes).make().workspace_bytes;
+  }
+  return PlanMaker(problem, facts, most_bytes).make();
 }
 
 }  // namespace sparsetile::mla

@@ -147,6 +147,24 @@ TEST(MlaPlan, LaunchesFitTheCardAndCoverEveryRow) {
   });
 }
 
+TEST(MlaPlan, PortablePlansNeedNoMoreScratchThanHoppers) {
+  int shared = 0;
+  int split = 0;
+  for_random_plans([&](const PagedCase& spec, const mla::Plan& plan, const gpu::DeviceFacts& facts) {
+    if (facts.is_hopper()) return;
+    const mla::Plan hopper =
+        plan_of(spec, {gpu::kHopper, facts.multiprocessors, gpu::shared_bytes_of(gpu::kHopper)});
+    // Counters, padding and the lists of work are not held to it.
+    const int64_t lists =
+        plan.sharing || plan.splitting ? 12 * int64_t{plan.pass.tiling.units} + 4096 : 8;
+    EXPECT_LE(plan.workspace_bytes, hopper.workspace_bytes + lists);
+    shared += plan.sharing ? 1 : 0;
+    split += plan.splitting ? 1 : 0;
+  });
+  EXPECT_GT(shared, 100);
+  EXPECT_GT(split, 100);
+}
+
 TEST(MlaPlan, SpansCoverEveryUnitOnce) {
   int even = 0;
   int measured = 0;

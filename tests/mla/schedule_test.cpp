@@ -53,7 +53,7 @@ TEST_P(MlaSchedules, OneListInManyParts) {
 
 TEST_P(MlaSchedules, SpansCutItemsOfTwoHeadBlocks) {
   const std::int64_t teams = processors() / 2;
-  expect_split(case_of(kFp8V32, 2 * wide_rows(), kTable, teams + 1, 12), false);
+  expect_split(case_of(kFp8V32, 2 * wide_rows(), kTable, teams + 1, 14), false);
   expect_split(case_of(kPlain, 2 * wide_rows(), kDense, 2 + teams / 4, 14), false);
 }
 
