@@ -150,13 +150,17 @@ class PortableSummer {
       : params_(params), index_(index) {}
 
   ST_DEVICE void tile(u32 step, u32 flags) {
+    u64 mask = ~u64{0};
+    if (flags & Step::kMasked) {
+      const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
+      const u32* words = Block::entry(step).masks[query];
+      mask = (u64{words[1]} << 32 | words[0]) >> fragment_column();
+    }
+    Block::queue().release(step);
     ST_NO_UNROLL
-    for (int slice = 0; slice < kTileSlices; ++slice) {
+    for (int slice = 0; slice < kTileSlices; ++slice, mask >>= kSliceKeys) {
       Block::pass_turn();
-      const bool rebased = has_rows() && weigh(Block::entry(step), flags, slice);
-      // The loaders may be waiting for the step that takes this one's place.
-      if (slice == kTileSlices - 1) Block::queue().release(step);
-      if (ptx::sync_threads_any(Block::kWeightsBarrier, kThreads, rebased)) rescale();
+      weigh(static_cast<u32>(mask));
       if (has_columns()) sum();
       turn_.advance();
     }
@@ -201,38 +205,54 @@ class PortableSummer {
   }
   ST_DEVICE int own_row() const { return 8 * index_ + lane_index() / 4; }
 
-  /// Turns this warp's rows' scores into weights, and tells whether their references moved.
-  ST_DEVICE bool weigh(const Step& step, u32 flags, int slice) {
-    float logits[4];
+  /// Turns every row's scores into weights. The references seldom move, and asking first would
+  /// delay each turn, so the weights are made at once and made again if they do.
+  ST_DEVICE void weigh(u32 mask) {
+    float logits[4] = {};
+    float sum = 0;
+    if (has_rows()) {
+      read_logits(logits, mask);
+      ptx::sync_warp();  // the other lanes have read what this one overwrites
+      sum = store_weights(logits);
+    }
+    if (ptx::sync_threads_any(Block::kWeightsBarrier, kThreads, softmax_.outgrown())) {
+      if (has_rows()) {
+        store_factor(softmax_.rebase(max_over_lanes<1, 4>(softmax_.peak)));
+        sum = store_weights(logits);
+      }
+      ptx::sync_threads(Block::kWeightsBarrier, kThreads);
+      rescale();
+    }
+    softmax_.sum = sum;
+  }
+
+  ST_DEVICE void read_logits(float (&logits)[4], u32 mask) {
     ST_UNROLL
     for (int j = 0; j < 2; ++j) {
       const auto part = [&](int chunk) {
         return turn_.shares(chunk)[index_].scores[j][lane_index()];
       };
       const Floats2 parts[kChunks] = {part(0), part(1), part(2)};
-      logits[2 * j] = (parts[0].low + parts[1].low + parts[2].low) * params_.scale;
-      logits[2 * j + 1] = (parts[0].high + parts[1].high + parts[2].high) * params_.scale;
-    }
-    if (flags & Step::kMasked) {
-      const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
-      const u32 mask = step.masks[query][slice / 2] >> (slice % 2 * kSliceKeys + fragment_column());
-      ST_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (!(mask & (1U << (i / 2 * 8 + i % 2)))) logits[i] = -infinity();
-      }
+      logits[2 * j] = parts[0].low + parts[1].low + parts[2].low;
+      logits[2 * j + 1] = parts[0].high + parts[1].high + parts[2].high;
     }
     ST_UNROLL
-    for (int i = 0; i < 4; ++i) softmax_.observe(logits[i]);
-    const bool rebases = ptx::ballot(softmax_.outgrown()) != 0;
-    ptx::sync_warp();  // the other lanes have read what this one overwrites
-    store_factor(rebases ? softmax_.rebase(max_over_lanes<1, 4>(softmax_.peak)) : 1);
+    for (int i = 0; i < 4; ++i) {
+      logits[i] = mask & (1U << (i / 2 * 8 + i % 2)) ? logits[i] * params_.scale : -infinity();
+      softmax_.observe(logits[i]);
+    }
+  }
+
+  /// Gives the row's sum with these weights.
+  ST_DEVICE float store_weights(const float (&logits)[4]) const {
+    SoftmaxRow row = softmax_;
     ST_UNROLL
     for (int j = 0; j < 2; ++j) {
-      const float low = softmax_.weigh(logits[2 * j]);
+      const float low = row.weigh(logits[2 * j]);
       turn_.shares(0)[index_].softmax.weights[j][lane_index()] =
-          ptx::pack<Shape::kType>(low, softmax_.weigh(logits[2 * j + 1]));
+          ptx::pack<Shape::kType>(low, row.weigh(logits[2 * j + 1]));
     }
-    return rebases;
+    return row.sum;
   }
 
   ST_DEVICE void store_factor(float factor) const {
