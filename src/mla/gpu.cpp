@@ -17,8 +17,7 @@ class Launcher {
       : problem_(problem),
         plan_(plan),
         context_(context),
-        facts_(gpu::device_facts(problem.q.device.index)),
-        kernels_(kernel_set(plan.variant, facts_)),
+        kernels_(kernel_set(plan.variant, gpu::device_facts(problem.q.device.index))),
         q_(staged(problem.q, plan.q_at)),
         out_(staged(problem.out, plan.out_at)),
         params_(common_params()) {}
@@ -121,7 +120,7 @@ class Launcher {
           {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
           gpu::Swizzle::k128Bytes);
     };
-    if (facts_.is_hopper()) {
+    if (!pass.portable) {
       params_.q = slab_map(q_);
       params_.out = slab_map(out_);
     }
@@ -134,7 +133,6 @@ class Launcher {
   const Problem& problem_;
   const Plan& plan_;
   const Context& context_;
-  const gpu::DeviceFacts& facts_;
   const KernelSet& kernels_;
   Tensor q_;
   Tensor out_;

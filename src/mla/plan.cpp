@@ -77,7 +77,10 @@ class PlanMaker {
  public:
   /// Unions and partial sums are held to `most_bytes`.
   PlanMaker(const Problem& problem, const gpu::DeviceFacts& facts, std::size_t most_bytes)
-      : problem_(problem), facts_(facts), most_bytes_(most_bytes), dense_(!problem.source.indices) {}
+      : problem_(problem),
+        facts_(facts),
+        most_bytes_(most_bytes),
+        dense_(!problem.source.indices) {}
 
   Plan make() {
     plan_.variant = variant_of(problem_);
@@ -135,16 +138,12 @@ class PlanMaker {
     tiling.by_tile_heads = device::Divisor::of(tile_heads);
     tiling.by_query_tiles = device::Divisor::of(tiling.query_tiles);
     tiling.by_head_blocks = device::Divisor::of(tiling.head_blocks);
-    return {wide,
-            tiling,
-            {std::min(tiling.items, facts_.multiprocessors), shared_bytes(wide, tile_heads)}};
-  }
-
-  int shared_bytes(bool wide, int tile_heads) const {
-    if (facts_.is_hopper()) return (wide ? wide_storage() : narrow_storage(tile_heads)).bytes();
-    return portable_storage(wide ? kPortableWideRows : tile_heads, plan_.variant.head_dim,
-                            facts_.shared_bytes)
-        .bytes();
+    const int rows = wide ? wide_rows(facts_) : tile_heads;
+    const bool portable = is_portable(plan_.variant, rows, facts_);
+    const int bytes =
+        portable ? portable_storage(rows, plan_.variant.head_dim, facts_.shared_bytes).bytes()
+                 : (wide ? wide_storage() : narrow_storage(rows)).bytes();
+    return {wide, portable, tiling, {std::min(tiling.items, facts_.multiprocessors), bytes}};
   }
 
   void plan_sharing(const Pass& pass) {
@@ -154,8 +153,8 @@ class PlanMaker {
     // Smaller tiles have more unions, which then need shorter entries to fit.
     const bool short_rows = !facts_.is_hopper() && rows <= kMaxShortRows;
     const int row_bytes = short_rows ? 2 : 4;
-    const std::int64_t largest =
-        std::min<std::int64_t>(rows, largest_paying_union(queries * problem_.source.picks()));
+    const std::int64_t largest = std::min<std::int64_t>(
+        rows, largest_paying_union(queries * problem_.source.picks(), facts_.is_hopper()));
     const std::int64_t capacity =
         kTileKeys * std::min(ceil_div<std::int64_t>(largest, kTileKeys),
                              room_for(items * kTileKeys / 8 * (8 * row_bytes + queries)));
@@ -196,7 +195,7 @@ class PlanMaker {
     Pass& pass = plan_.pass;
     const int units = pass.tiling.units;
     const int most_teams = facts_.multiprocessors / pass.tiling.head_blocks;
-    const int join_cost = pass.wide && facts_.is_hopper() ? kWideJoinCost : kNarrowJoinCost;
+    const int join_cost = pass.wide && !pass.portable ? kWideJoinCost : kNarrowJoinCost;
     int tiles = tiles_of(static_cast<int>(problem_.source.picks()));
     if (problem_.extra) tiles += tiles_of(static_cast<int>(problem_.extra->picks()));
     if (most_teams < 2 || tiles <= join_cost || units >= kScheduleThreads ||
@@ -252,6 +251,10 @@ int narrow_heads(int group_heads) {
 
 int wide_rows(const gpu::DeviceFacts& facts) {
   return facts.is_hopper() ? kWideRows : kPortableWideRows;
+}
+
+bool is_portable(const Variant& variant, int rows, const gpu::DeviceFacts& facts) {
+  return !facts.is_hopper() || (variant.widens() && rows <= kMmaRows);
 }
 
 Tensor split_heads(const Tensor& tensor, std::int64_t groups) {

@@ -25,12 +25,15 @@ struct Variant {
   /// The same as `format` for a call with one source.
   PageFormat extra_format = format;
 
+  bool widens() const { return format != PageFormat::kPlain || extra_format != PageFormat::kPlain; }
+
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
 
 /// One launch of the narrow or the wide kernel. Members that end in `_at` are workspace offsets.
 struct Pass {
   bool wide = false;
+  bool portable = false;
   Tiling tiling{};
   gpu::Grid grid;
   std::optional<std::size_t> counters_at{};
@@ -86,6 +89,10 @@ int narrow_heads(int group_heads);
 
 /// The rows of the wide kernel.
 int wide_rows(const gpu::DeviceFacts& facts);
+
+/// Whether the portable kernel takes tiles of so many rows. Few heads over FP8 rows are bound by
+/// the widening, for which it has more warps, so Hopper uses it for those too.
+bool is_portable(const Variant& variant, int rows, const gpu::DeviceFacts& facts);
 
 struct KernelSet {
   gpu::KernelSpec narrow;

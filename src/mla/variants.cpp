@@ -27,17 +27,18 @@ gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::Devi
       variant.dtype == DType::kBFloat16 ? "kBFloat16" : "kFloat16", variant.head_dim,
       variant.value_dim, variant.aligned_keys, format_name(variant.format),
       format_name(variant.extra_format));
-  const auto spec = [](std::string_view kind, std::string_view arguments) -> gpu::KernelSpec {
-    return {fmt::format("mla_{}", kind), fmt::format("mla/kernels/{}.cuh", kind),
-            fmt::format("mla::attend_{}<{}>", kind, arguments), "mla::AttentionParams",
-            kAttentionThreads};
+  const auto spec = [](std::string_view kind, std::string_view arguments, int threads) {
+    return gpu::KernelSpec{fmt::format("mla_{}", kind), fmt::format("mla/kernels/{}.cuh", kind),
+                           fmt::format("mla::attend_{}<{}>", kind, arguments),
+                           "mla::AttentionParams", threads};
   };
-  if (!facts.is_hopper()) {
+  if (is_portable(variant, rows, facts)) {
     const PortableStorage storage = portable_storage(rows, variant.head_dim, facts.shared_bytes);
-    return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages));
+    return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages),
+                portable_threads(storage.rows, variant.widens()));
   }
-  if (rows == kWideRows) return spec("wide", shape);
-  return spec("narrow", fmt::format("{}, {}", shape, rows));
+  if (rows == kWideRows) return spec("wide", shape, kAttentionThreads);
+  return spec("narrow", fmt::format("{}, {}", shape, rows), kAttentionThreads);
 }
 
 KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {

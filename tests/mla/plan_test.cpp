@@ -150,7 +150,8 @@ TEST(MlaPlan, LaunchesFitTheCardAndCoverEveryRow) {
 TEST(MlaPlan, PortablePlansNeedNoMoreScratchThanHoppers) {
   int shared = 0;
   int split = 0;
-  for_random_plans([&](const PagedCase& spec, const mla::Plan& plan, const gpu::DeviceFacts& facts) {
+  for_random_plans([&](const PagedCase& spec, const mla::Plan& plan,
+                       const gpu::DeviceFacts& facts) {
     if (facts.is_hopper()) return;
     const mla::Plan hopper =
         plan_of(spec, {gpu::kHopper, facts.multiprocessors, gpu::shared_bytes_of(gpu::kHopper)});

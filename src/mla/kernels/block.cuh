@@ -84,7 +84,7 @@ struct Block : StepQueue<kStorage.control()> {
 
   ST_DEVICE static void init(bool widens) {
     if (ptx::thread_index() == 0) {
-      Base::init_queue();
+      Base::queue().init(1, 3 * kGroupWarps - 1);
       for_chunks([&]<int kChunk>() {
         if (widens) landing<kChunk>().init_full(kWarpThreads);
         const int widening_warps = kChunk < kSummersChunk ? kWideners : kGroupWarps;

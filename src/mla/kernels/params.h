@@ -220,9 +220,11 @@ struct JoinParams {
   bool float16;
 };
 
-/// A tile of keys costs the wide kernel about 4/3 of what it costs the narrow one, so sharing pays
-/// up to a union of this size.
-constexpr i64 largest_paying_union(i64 picks) { return picks * 3 / 4; }
+/// A tile of keys costs the wide kernel about 4/3 of what it costs the narrow one on Hopper, and
+/// 5/4 on the portable path. So sharing pays up to a union of this size.
+constexpr i64 largest_paying_union(i64 picks, bool hopper) {
+  return hopper ? picks * 3 / 4 : picks * 13 / 16;
+}
 
 constexpr i32 tiles_of(i32 keys) { return keys / kTileKeys + (keys % kTileKeys != 0 ? 1 : 0); }
 

@@ -8,7 +8,7 @@
 //   warps 1-3    scorers    scores[rows, 16 keys] = q * keys^T, each over a third of the columns
 //   warps 4-7    summers    each has the softmax of eight rows, and a quarter of the columns of
 //                           out[rows, Dv] += weights * values
-//   warps 8-11   loaders    each copies four of the keys, and widens them if they are FP8
+//   warps 8 on   loaders    each copies two or four of the keys, and widens them if they are FP8
 //
 // All but the planner move in turns. A turn is a slice of 16 keys or a boundary, and has a stage of
 // the ring and one of two exchanges. Between two passes of kTurnBarrier:
@@ -16,6 +16,8 @@
 //   loaders   start the copies of a later turn into the stage of t - 1, and complete turn t + 2
 //   scorers   score turn t + 1 into its exchange
 //   summers   weigh turn t, meet at kWeightsBarrier, and sum it
+//
+// Only the loaders wait for steps and release them. The others come to a step some turns later.
 
 #include "device/warp_tile.cuh"
 #include "mla/kernels/item_end.cuh"
@@ -24,12 +26,13 @@
 
 namespace sparsetile::mla {
 
-template <PortableStorage kStorage>
+template <PortableStorage kStorage, int kLoadersArg>
 struct PortableBlock : StepQueue<kStorage.schedule()> {
   static constexpr int kStages = kStorage.stages;
   static constexpr int kRowTiles = kStorage.rows / kMmaRows;
   static constexpr int kRowGroups = kStorage.rows / 8;
   static constexpr int kSummers = kGroupWarps;
+  static constexpr int kLoaders = kLoadersArg;
   static constexpr int kTurnBarrier = 1;
   static constexpr int kWeightsBarrier = 2;
 
@@ -63,7 +66,16 @@ struct PortableBlock : StepQueue<kStorage.schedule()> {
   };
 
   ST_DEVICE static void pass_turn() {
-    ptx::sync_threads(kTurnBarrier, kAttentionThreads - kWarpThreads);
+    ptx::sync_threads(kTurnBarrier, (kChunks + kSummers + kLoaders) * kWarpThreads);
+  }
+};
+
+/// The queue as scorers and summers see it.
+template <class Block>
+struct FollowedSteps {
+  ST_DEVICE static u32 await_step(u32 step) {
+    if (step == 0) Block::queue().wait(0);
+    return uniform(Block::entry(step).flags);
   }
 };
 
@@ -73,8 +85,7 @@ class PortableScorer {
   ST_DEVICE PortableScorer(const AttentionParams& params, int chunk)
       : params_(params), chunk_(chunk) {}
 
-  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
-    Block::queue().release(step);
+  ST_DEVICE void tile(u32 /*step*/, u32 /*flags*/) {
     ST_NO_UNROLL
     for (int slice = 0; slice < kTileSlices; ++slice) {
       score();
@@ -84,7 +95,6 @@ class PortableScorer {
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
     if (flags & Step::kStart) load_queries(Block::entry(step).item);
-    Block::queue().release(step);
     end_turn();
   }
 
@@ -150,17 +160,13 @@ class PortableSummer {
       : params_(params), index_(index) {}
 
   ST_DEVICE void tile(u32 step, u32 flags) {
-    u64 mask = ~u64{0};
-    if (flags & Step::kMasked) {
-      const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
-      const u32* words = Block::entry(step).masks[query];
-      mask = (u64{words[1]} << 32 | words[0]) >> fragment_column();
-    }
-    Block::queue().release(step);
+    const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
+    const auto* masks = reinterpret_cast<const u16*>(Block::entry(step).masks[query]);
     ST_NO_UNROLL
-    for (int slice = 0; slice < kTileSlices; ++slice, mask >>= kSliceKeys) {
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      const u32 mask = flags & Step::kMasked ? masks[slice] : ~0U;
       Block::pass_turn();
-      weigh(static_cast<u32>(mask));
+      weigh(mask >> fragment_column());
       if (has_columns()) sum();
       turn_.advance();
     }
@@ -183,7 +189,6 @@ class PortableSummer {
                                tile * kMmaRows + lane_index() / 4);
       }
     }
-    Block::queue().release(step);
     ST_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) clear(out_[tile]);
     softmax_ = {};
@@ -192,6 +197,7 @@ class PortableSummer {
 
  private:
   static constexpr int kTiles = Block::kRowTiles;
+  static constexpr Half kType = Shape::kType;
   static constexpr int kSlabs = (Shape::kValueDim - 1) / (Block::kSummers * kSlabColumns) + 1;
   static constexpr int kColumns = kSlabs * kSlabColumns;
   static constexpr int kThreads = Block::kSummers * kWarpThreads;
@@ -250,14 +256,13 @@ class PortableSummer {
     for (int j = 0; j < 2; ++j) {
       const float low = row.weigh(logits[2 * j]);
       turn_.shares(0)[index_].softmax.weights[j][lane_index()] =
-          ptx::pack<Shape::kType>(low, row.weigh(logits[2 * j + 1]));
+          ptx::pack<kType>(low, row.weigh(logits[2 * j + 1]));
     }
     return row.sum;
   }
 
   ST_DEVICE void store_factor(float factor) const {
-    if (fragment_column() == 0)
-      turn_.shares(0)[index_].softmax.factors[lane_index() / 4] = factor;
+    if (fragment_column() == 0) turn_.shares(0)[index_].softmax.factors[lane_index() / 4] = factor;
   }
 
   ST_DEVICE void rescale() {
@@ -270,7 +275,7 @@ class PortableSummer {
     }
   }
 
-  /// Columns past the value's end sum whatever the stage holds, and are never stored.
+  /// Columns past the value's end sum whatever they find, and are never stored.
   ST_DEVICE void sum() {
     const int lane = lane_index();
     constexpr u32 kShareBytes = sizeof(typename Block::Share);
@@ -280,9 +285,8 @@ class PortableSummer {
     ST_UNROLL
     for (int tile = 0; tile < kTiles; ++tile)
       ptx::load_matrices(weights[tile], first + 2 * tile * kShareBytes);
-    warp_product<Shape::kType, ptx::Major::kMN, kSliceSlabBytes>(
-        out_, weights, Block::address(turn_.stage + index_ * kSlabs * kSliceSlabBytes), 0,
-        0);
+    warp_product<kType, ptx::Major::kMN, kSliceSlabBytes>(
+        out_, weights, Block::address(turn_.stage + index_ * kSlabs * kSliceSlabBytes), 0, 0);
   }
 
   ST_DEVICE void store(Item item) const {
@@ -295,9 +299,8 @@ class PortableSummer {
       ST_UNROLL
       for (int j = 0; j < kColumns / 8; ++j) {
         if (!has_columns(8 * j)) break;
-        const int i = 4 * j + group % 2 * 2;
-        *reinterpret_cast<u32*>(out + 8 * j) =
-            ptx::pack<Shape::kType>(out_[group / 2][i], out_[group / 2][i + 1]);
+        const float* pair = &out_[group / 2][4 * j + group % 2 * 2];
+        *reinterpret_cast<u32*>(out + 8 * j) = ptx::pack<kType>(pair[0], pair[1]);
       }
     }
   }
@@ -311,18 +314,19 @@ class PortableSummer {
 
 template <class Shape, int kRows, int kStages>
 ST_DEVICE void attend_portable(const AttentionParams& params) {
-  using Block = PortableBlock<PortableStorage{kRows, Shape::kHeadDim, kStages}>;
-  if (ptx::thread_index() == 0) Block::init_queue();
+  using Block = PortableBlock<PortableStorage{kRows, Shape::kHeadDim, kStages},
+                              portable_loaders(kRows, Shape::kWidens)>;
+  if (ptx::thread_index() == 0) Block::queue().init(1, Block::kLoaders);
   ptx::sync_block();
   const int warp = warp_index();
   if (warp == 0) {
     Planner<Block>(params).run();
   } else if (warp <= kChunks) {
-    consume<Block>(PortableScorer<Shape, Block>(params, warp - 1));
+    consume<FollowedSteps<Block>>(PortableScorer<Shape, Block>(params, warp - 1));
   } else if (warp < 2 * kGroupWarps) {
-    consume<Block>(PortableSummer<Shape, Block>(params, warp - kGroupWarps));
+    consume<FollowedSteps<Block>>(PortableSummer<Shape, Block>(params, warp - kGroupWarps));
   } else {
-    load_slices<Shape, Block>(params);
+    SliceLoader<Shape, Block>().run(params);
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // What every attention kernel starts from: its shape, and the queue in which the planner's warp
-// tells the other eleven what to do next.
+// tells the others what to do next.
 
 #include "device/pipeline.cuh"
 #include "device/slab.cuh"
@@ -44,9 +44,6 @@ struct StepQueue {
   ST_DEVICE static Schedule& schedule() { return *reinterpret_cast<Schedule*>(at(kOffset)); }
   ST_DEVICE static auto queue() { return Pipeline<kQueueSteps>(schedule().queue); }
   ST_DEVICE static Step& entry(u32 step) { return schedule().steps[queue().stage(step)]; }
-
-  /// One thread calls it, before a block-wide barrier.
-  ST_DEVICE static void init_queue() { queue().init(1, kAttentionThreads / kWarpThreads - 1); }
 
   /// Waits for a step, and gives its flags.
   ST_DEVICE static u32 await_step(u32 step) {

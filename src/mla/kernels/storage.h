@@ -128,10 +128,16 @@ inline constexpr int kMmaRows = 16;
 /// The queries of more rows fit neither three warps' registers nor 99 KB beside the keys.
 inline constexpr int kPortableWideRows = 32;
 
+/// Widening is a turn's longest chain, so it gets more warps where the registers allow.
+constexpr int portable_loaders(int rows, bool widens) { return widens && rows <= kMmaRows ? 8 : 4; }
+constexpr int portable_threads(int rows, bool widens) {
+  return (8 + portable_loaders(rows, widens)) * 32;
+}
+
 /// Byte offsets in the portable kernel: the ring of slices, two exchanges, the Schedule.
 struct PortableStorage {
-  /// The gather runs a turn less than this ahead, and each turn may be a step of its own.
-  static constexpr int kMostStages = kQueueSteps + 1;
+  /// Each turn in the ring may be a step of its own.
+  static constexpr int kMostStages = kQueueSteps;
   static constexpr int kLeastStages = 4;
 
   int rows;

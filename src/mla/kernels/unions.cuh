@@ -53,7 +53,7 @@ class UnionBuilder {
     if (ptx::sync_threads_any(1, kUnionThreads, !one_sequence)) return kNotShared;
     const u32 picks = sum(own_picks).total;
     const int size = rank_words();
-    if (size > largest_paying_union(picks)) return kNotShared;
+    if (size > largest_paying_union(picks, device::kIsHopper)) return kNotShared;
 
     for_picks([&](int query, const i32(&rows)[kInFlight]) {
       mark(masks() + query * query_words(), rows);
