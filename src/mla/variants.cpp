@@ -16,9 +16,11 @@ std::string_view format_name(PageFormat format) {
   return format == PageFormat::kFp8V32 ? "kFp8V32" : "kFp8V4";
 }
 
-gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape) {
+gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape, int architecture) {
+  // Blackwell's code needs a few more registers.
+  const int resident_blocks = shape.resident_blocks - (architecture > gpu::kHopper ? 1 : 0);
   return {"mla_join",        "mla/kernels/join.cuh", fmt::format("mla::join_parts<mla::{}>", name),
-          "mla::JoinParams", kJoinThreads,           shape.resident_blocks};
+          "mla::JoinParams", kJoinThreads,           resident_blocks};
 }
 
 gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::DeviceFacts& facts) {
@@ -42,16 +44,18 @@ gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::Devi
 }
 
 KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {
+  // Other cards hold fewer threads, or would spill at 32 registers.
+  const int union_blocks = facts.is_hopper() ? 8 : 6;
   return {.narrow = attention_spec(variant, narrow_heads(variant.group_heads), facts),
           .wide = attention_spec(variant, wide_rows(facts), facts),
           .unions = {"mla_unions", "mla/kernels/unions.cuh", "mla::build_unions",
-                     "mla::UnionParams", kUnionThreads, facts.resident_blocks(kUnionThreads, 0)},
+                     "mla::UnionParams", kUnionThreads, union_blocks},
           .work_lists = {"mla_work_lists", "mla/kernels/work_lists.cuh", "mla::list_work",
                          "mla::WorkListParams", kScheduleThreads},
           .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
                     kScheduleThreads},
-          .join_few = join_spec("kFewPartsJoin", kFewPartsJoin),
-          .join_many = join_spec("kManyPartsJoin", kManyPartsJoin)};
+          .join_few = join_spec("kFewPartsJoin", kFewPartsJoin, facts.architecture),
+          .join_many = join_spec("kManyPartsJoin", kManyPartsJoin, facts.architecture)};
 }
 
 }  // namespace

@@ -175,7 +175,7 @@ std::vector<KernelSpec> sample_of_kernels(int architecture) {
   const std::vector<KernelSpec> on_hopper = tuned_kernels(kHopper);
   std::map<std::string, std::vector<KernelSpec>> by_header;
   for (const KernelSpec& spec : tuned_kernels(architecture)) {
-    if (architecture == kArchitectures[0] ||
+    if (architecture == kArchitectures[0] || spec.name.ends_with("portable") ||
         std::ranges::count(on_hopper, spec.header, &KernelSpec::header) == 0) {
       by_header[spec.header].push_back(spec);
     }

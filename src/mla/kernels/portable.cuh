@@ -160,13 +160,11 @@ class PortableSummer {
       : params_(params), index_(index) {}
 
   ST_DEVICE void tile(u32 step, u32 flags) {
-    const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
-    const auto* masks = reinterpret_cast<const u16*>(Block::entry(step).masks[query]);
+    u32 mask = flags & Step::kMasked ? own_mask(Block::entry(step)) : ~0U;
     ST_NO_UNROLL
-    for (int slice = 0; slice < kTileSlices; ++slice) {
-      const u32 mask = flags & Step::kMasked ? masks[slice] : ~0U;
+    for (int slice = 0; slice < kTileSlices; ++slice, mask >>= 2) {
       Block::pass_turn();
-      weigh(mask >> fragment_column());
+      weigh(mask);
       if (has_columns()) sum();
       turn_.advance();
     }
@@ -210,6 +208,16 @@ class PortableSummer {
            index_ * kColumns + first < Shape::kValueDim;
   }
   ST_DEVICE int own_row() const { return 8 * index_ + lane_index() / 4; }
+
+  /// This lane's four keys of slice `s` are bits 0, 1, 8 and 9 from bit `2 * s` on.
+  ST_DEVICE u32 own_mask(const Step& step) const {
+    const u32 query = params_.tiling.by_tile_heads.divide(own_row()) % kMaxTileQueries;
+    const auto own = [&](int half) {
+      return step.masks[query][half] >> fragment_column() & 0x03030303;
+    };
+    const u32 bits = own(0) | own(1) << 4;
+    return bits | bits >> 14;
+  }
 
   /// Turns every row's scores into weights. The references seldom move, and asking first would
   /// delay each turn, so the weights are made at once and made again if they do.
