@@ -66,7 +66,7 @@ Crossings::Manifests Crossings::read_manifests(int device, void* stream) const {
   for_other_lanes(map_, [&](int source, const Peer& peer) {
     const Manifest manifest = read(source);
     if (manifest.step < step && !found.missing) found.missing = source;
-    found.cargo[peer.lane_index] = manifest.cargo;
+    found.cargo[peer.lane_index] = static_cast<Cargo>(manifest.cargo);
     keep_counts(shape.node, shape.nodes + peer.lane_index);
   });
   return found;

@@ -160,7 +160,8 @@ class GpuEngine : public Engine {
     params.orders.call = orders_.call;
     params.orders.position = orders_.position;
     params.orders.missing = missing_.value_or(-1);
-    gpu::launch(*kernel.kernel, {blocks, kernel.shared_bytes}, &params, stream_);
+    gpu::launch(*kernel.kernel, {blocks, kernel.shared_bytes, !params.orders.opens_call}, &params,
+                stream_);
     if (is_step) ++orders_.position;
     ++mark_.launches;
     transport_->reach(launched_ = mark_);

@@ -12,6 +12,7 @@
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/pairs.cuh"
+#include "device/ptx/signal.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_fp8.cuh"
 #include "device/warp_tile.cuh"
@@ -90,6 +91,27 @@ ST_DEVICE void last_block(const Params& params) {
   u32 sum = 0;
   for (int i = 0; i < threads; ++i) sum += params.out[1 + i];
   params.out[1 + threads] = sum;
+}
+
+/// Two warps. The second waits for the first's signal, and then copies the words that it wrote.
+/// Out: the signal's two words, a count, a lock, the threads that took it, whether the clock went
+/// on, and the 32 words twice.
+ST_DEVICE void signals(const Params& params) {
+  u32* const out = params.out;
+  u64* const signal = reinterpret_cast<u64*>(out);
+  const int thread = ptx::thread_index();
+  if (ptx::compare_and_swap(out + 3, 0, 7) == 0) ptx::atomic_add(out + 4, 1);
+  if (thread >= 32) {
+    while (ptx::load_acquire(signal) == 0) continue;
+    out[6 + thread] = out[6 + 63 - thread];
+    return;
+  }
+  out[6 + thread] = params.in[thread];
+  if (ptx::count_release(out + 2) != 31) return;
+  const u64 start = ptx::nanoseconds();
+  for (int i = 0; i < 1 << 24 && out[5] == 0; ++i) out[5] = ptx::nanoseconds() - start > 5000;
+  ptx::fence_system();
+  ptx::store_signal(signal, ptx::load_signal(signal) + (u64{5} << 32 | 9));
 }
 
 /// One warp a block, each thread with a word in and out. It reverses the words, and takes each

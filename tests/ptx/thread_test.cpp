@@ -58,6 +58,14 @@ TEST_F(PtxThreads, TheLastBlockSeesWhatOthersFenced) {
   EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected)), expected);
 }
 
+TEST_F(PtxThreads, ASignalPublishesWhatCameBeforeIt) {
+  const Words in = random_words(32);
+  Words expected{9, 5, 32, 7, 1, 1};
+  expected.insert(expected.end(), in.begin(), in.end());
+  expected.insert(expected.end(), in.rbegin(), in.rend());
+  EXPECT_EQ(run(kernel("signals"), {1}, in, std::ssize(expected)), expected);
+}
+
 TEST_F(PtxThreads, KernelsThatStartEarlyWaitForTheOneBefore) {
   constexpr int kBlocks = 3;
   constexpr int kLaunches = 5;

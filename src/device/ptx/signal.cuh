@@ -27,6 +27,17 @@ ST_DEVICE void store_signal(u64* address, u64 value) {
 /// Orders this thread's accesses, and those that it has seen, for every card and the host.
 ST_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+/// Adds 1 and returns the old count. A block of this card that reads the new count, and fences,
+/// sees what this thread did and saw before.
+ST_DEVICE u32 count_release(u32* address) {
+  u32 old;
+  asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(old)
+               : "l"(address)
+               : "memory");
+  return old;
+}
+
 /// Stores `value` if the word holds `expected`, and returns what it held.
 ST_DEVICE u32 compare_and_swap(u32* address, u32 expected, u32 value) {
   return atomicCAS(address, expected, value);

@@ -11,11 +11,26 @@
 
 namespace sparsetile::moe {
 
-ST_DEVICE ExpertAddress address_of_choice(const SendParams& params, int token, int k) {
-  const i64 id = device::load_integer(params.ids, token, k);
-  if (id < 0 || id >= params.shape.experts) return {nullptr, Seat{}, -1};
-  return params.shape.addresses[id];
-}
+/// An expert's id as two words, so that nothing waits for the load until `address` is asked for.
+struct ExpertId {
+  u32 low = ~0U;
+  u32 high = 0;
+
+  static ST_DEVICE ExpertId load(const SendParams& params, int token, int k, bool exists) {
+    const bool is_wide = params.ids.type == device::Scalar::kInt64;
+    const u32* const words = static_cast<const u32*>(params.ids.data);
+    const i64 at = device::offset_of(params.ids, token, k) * (is_wide ? 2 : 1);
+    ExpertId id;
+    if (exists) id.low = words[at];
+    if (exists && is_wide) id.high = words[at + 1];
+    return id;
+  }
+
+  ST_DEVICE ExpertAddress address(const GroupShape& shape) const {
+    if (high != 0 || low >= static_cast<u32>(shape.experts)) return {nullptr, Seat{}, -1};
+    return shape.addresses[low];
+  }
+};
 
 ST_DEVICE u8* own_lane(const GroupShape& shape) { return shape.outboxes[shape.node].lane; }
 
@@ -36,22 +51,43 @@ class ManifestWriter {
   /// All threads call it. `step` is the one that sends the manifest.
   ST_DEVICE void write(u64 step) const {
     const int thread = ptx::thread_index();
+    // In decode this is all that a warp has, and serves both passes.
+    const Batch opening = load_batch(first_, true);
+    ST_NO_UNROLL
     for (int i = thread; i < warps_ * shape_.experts; i += kStepThreads) counts_[i] = 0;
     ptx::sync_block();
-    count_entries();
+    count_entries(opening);
+    ST_NO_UNROLL
+    for (int first = first_ + kBatchEntries; first < end_; first += kBatchEntries) {
+      count_entries(load_batch(first, false));
+    }
     ptx::sync_block();
     for (int place = thread; place < shape_.experts; place += kStepThreads) {
       store(sizeof(Manifest) + i64{4} * place, scan_over_warps(place));
     }
-    if (thread == 0) store(0, Manifest{step, params_.refusal, params_.tokens, params_.cargo});
+    if (thread == 0)
+      store(0, Manifest{step, params_.refusal, params_.tokens, static_cast<i64>(params_.cargo)});
     ptx::sync_block();
-    write_entries();
+    Batch batch = opening;
+    ST_NO_UNROLL
+    for (int first = first_; first < end_; first += kBatchEntries) {
+      const Batch next = load_batch(first + kBatchEntries, true);
+      write_entries(first, batch);
+      batch = next;
+    }
     if (shape_.compacts) compact();
   }
 
  private:
   /// Loads in flight in each lane.
   static constexpr int kBatch = 4;
+  static constexpr int kBatchEntries = kBatch * kWarpThreads;
+
+  struct Batch {
+    Seat seats[kBatch];
+    int places[kBatch];
+    float weights[kBatch];
+  };
 
   /// An exchange sends the copy in this rank's own lane.
   template <class T>
@@ -65,21 +101,41 @@ class ManifestWriter {
 
   ST_DEVICE u32& count_of(int place) const { return counts_[warp_ * shape_.experts + place]; }
 
-  ST_DEVICE ExpertAddress address_at(int entry) const {
-    if (entry >= end_) return {nullptr, Seat{}, -1};
-    return address_of_choice(params_, entry / shape_.top_k, entry % shape_.top_k);
-  }
-
-  ST_DEVICE void count_entries() const {
-    ST_NO_UNROLL
-    for (int first = first_ + lane_index(); first < end_; first += kBatch * kWarpThreads) {
-      int places[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) places[i] = address_at(first + i * kWarpThreads).place;
+  ST_DEVICE Batch load_batch(int first, bool with_weights) const {
+    Batch batch{};
+    ExpertId ids[kBatch];
+    const auto for_each_entry = [&](const auto& visit) {
       ST_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (places[i] >= 0) ptx::atomic_add(&count_of(places[i]), 1);
+        const int entry = first + i * kWarpThreads + lane_index();
+        visit(i, entry / shape_.top_k, entry % shape_.top_k, entry < end_);
       }
+    };
+    for_each_entry([&](int i, int token, int k, bool exists) {
+      ids[i] = ExpertId::load(params_, token, k, exists);
+    });
+    if (with_weights && params_.weights.type == device::Scalar::kFloat32) {
+      for_each_entry([&](int i, int token, int k, bool exists) {
+        if (exists) batch.weights[i] = *device::address_of<float>(params_.weights, token, k);
+      });
+    } else if (with_weights) {
+      for_each_entry([&](int i, int token, int k, bool exists) {
+        if (exists) batch.weights[i] = device::load_float(params_.weights, token, k);
+      });
+    }
+    ST_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const ExpertAddress address = ids[i].address(shape_);
+      batch.seats[i] = address.seat;
+      batch.places[i] = address.place;
+    }
+    return batch;
+  }
+
+  ST_DEVICE void count_entries(const Batch& batch) const {
+    ST_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (batch.places[i] >= 0) ptx::atomic_add(&count_of(batch.places[i]), 1);
     }
   }
 
@@ -111,28 +167,16 @@ class ManifestWriter {
     return first + ptx::count_bits(earlier);
   }
 
-  ST_DEVICE void write_entries() const {
-    ST_NO_UNROLL
-    for (int first = first_; first < end_; first += kBatch * kWarpThreads) {
-      Entry entries[kBatch];
-      int places[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int entry = first + i * kWarpThreads + lane_index();
-        const int token = entry / shape_.top_k;
-        const ExpertAddress address = address_at(entry);
-        const float weight =
-            entry < end_ ? device::load_float(params_.weights, token, entry % shape_.top_k) : 0;
-        entries[i] = {address.seat, 0, weight, static_cast<u32>(token % shape_.round_tokens)};
-        places[i] = address.place;
-      }
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kWarpThreads >= end_) break;
-        const int entry = first + i * kWarpThreads + lane_index();
-        entries[i].order = take_order(places[i]);
-        if (entry < end_) store(shape_.entries_at + i64{sizeof(Entry)} * entry, entries[i]);
-      }
+  ST_DEVICE void write_entries(int first, const Batch& batch) const {
+    ST_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kWarpThreads >= end_) break;
+      const int entry = first + i * kWarpThreads + lane_index();
+      const u32 order = take_order(batch.places[i]);
+      const auto position = static_cast<u32>(entry / shape_.top_k % shape_.round_tokens);
+      if (entry >= end_) continue;
+      store(shape_.entries_at + i64{sizeof(Entry)} * entry,
+            Entry{batch.seats[i], order, batch.weights[i], position});
     }
   }
 

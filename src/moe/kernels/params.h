@@ -17,12 +17,14 @@ inline constexpr int kMaxSourceCounts = 16384;
 /// And when routing, one for each expert and each warp that takes part.
 inline constexpr int kMaxWarpCounts = 12288;
 
-/// Says which call some rows belong to. On a crossing it lies just before them.
+/// Says which call some rows belong to. On a crossing it lies just before them. Like a Manifest it
+/// has no padding, which a kernel would copy byte by byte.
 struct alignas(32) Stamp {
   u64 step;
   /// Of a combine: the step at which its dispatch began.
-  u32 dispatch;
+  u64 dispatch;
   Fault fault;
+  u64 unused = 0;
 };
 
 /// What the blocks of one kernel count together.
@@ -65,8 +67,9 @@ struct Status {
 struct alignas(32) Manifest {
   u64 step;
   Fault refusal;
-  i32 tokens;
-  Cargo cargo;
+  i64 tokens;
+  /// A Cargo.
+  i64 cargo;
 };
 
 /// One of a token's `top_k` experts.

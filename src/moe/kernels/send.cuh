@@ -105,8 +105,7 @@ struct Destination {
 
 ST_DEVICE Destination find_destination(const SendParams& params, int token, int k) {
   const GroupShape& shape = params.shape;
-  if (k >= shape.top_k) return {};
-  const ExpertAddress address = address_of_choice(params, token, k);
+  const ExpertAddress address = ExpertId::load(params, token, k, k < shape.top_k).address(shape);
   if (!address.seat.present()) return {};
   i64 position = token - params.round * shape.round_tokens;
   if (shape.compacts) {
@@ -197,6 +196,7 @@ ST_DEVICE void relay(const SendParams& params, const Step& step) {
   Control* const peer = shape.peers[thread].control;
   if (peer == nullptr) return;
   ptx::fence_system();
+  ST_NO_UNROLL
   for (int lane = 0; lane < shape.lanes; ++lane) {
     const int source = shape.lane_sources[lane];
     if (source != shape.rank) ptx::store_signal(&peer->progress[source], 2 * step.number());

@@ -45,9 +45,9 @@ class ShelfPlan {
       counts_[i] = source_counts(i / shape_.local_experts)[first_place_ + i % shape_.local_experts];
     }
     if (source < shape_.ranks) {
-      const int tokens = manifest.tokens < 0 ? 0 : manifest.tokens;
-      scratch_.tokens[source] =
-          shape_.tokens_in(params_.round, tokens < shape_.max_tokens ? tokens : shape_.max_tokens);
+      const auto tokens =
+          static_cast<int>(device::clamp<i64>(manifest.tokens, 0, shape_.max_tokens));
+      scratch_.tokens[source] = shape_.tokens_in(params_.round, tokens);
       if (const Fault own = fault_of(manifest, source, step)) fault = own;
       if (fault.is_fatal()) declare_failure(shape_, fault);
     }
@@ -61,7 +61,7 @@ class ShelfPlan {
       params_.routes[RouteLayout::kSignature] = static_cast<i32>(shape_.signature);
       params_.routes[RouteLayout::kDispatch] = static_cast<i32>(step.call_start());
       params_.routes[RouteLayout::kFailed] = 0;
-      params_.routes[RouteLayout::kTokens] = manifest.tokens;
+      params_.routes[RouteLayout::kTokens] = static_cast<i32>(manifest.tokens);
       shape_.control->owes_combine = 0;
     }
     return {};
@@ -92,8 +92,9 @@ class ShelfPlan {
 
   ST_DEVICE Fault fault_of(const Manifest& manifest, int source, const Step& step) const {
     if (manifest.step != step.call_start() + 1) return step.fault(Trouble::kOutOfOrder, source);
-    if (manifest.refusal || manifest.cargo == params_.cargo) return manifest.refusal;
-    return step.fault(Trouble::kOtherCargo, source, static_cast<i64>(manifest.cargo));
+    if (manifest.refusal || manifest.cargo == static_cast<i64>(params_.cargo))
+      return manifest.refusal;
+    return step.fault(Trouble::kOtherCargo, source, manifest.cargo);
   }
 
   ST_DEVICE void store_bounds(int expert, u32 start, u32 rows) const {

@@ -4,6 +4,7 @@
 // peers have finished an earlier kernel. The block that ends last tells them that this one is
 // finished. No kernel waits after it has told, and no block waits for another of its kernel.
 
+#include "device/ptx/grid.cuh"
 #include "device/ptx/signal.cuh"
 #include "device/warp.cuh"
 #include "moe/kernels/params.h"
@@ -65,7 +66,7 @@ ST_DEVICE Fault first_fault(Fault mine, StepScratch& scratch) {
 class Step {
  public:
   ST_DEVICE Step(const GroupShape& shape, const StepOrders& orders)
-      : shape_(shape), orders_(orders), control_(*shape.control), number_(control_.step) {}
+      : shape_(shape), orders_(orders), control_(*shape.control), number_(read_step(shape)) {}
 
   /// The steps that this rank has finished.
   ST_DEVICE u64 number() const { return number_; }
@@ -98,12 +99,12 @@ class Step {
   /// All threads call it. It is true in one thread of the grid, which then sees all blocks' work.
   ST_DEVICE bool finish() const {
     ptx::sync_block();
+    ptx::admit_next_kernel();
     if (ptx::thread_index() >= kWarpThreads) return false;
     Control* peer = control_of(lane_index());
     u32 earlier_blocks = 0;
     if (lane_index() == 0) {
-      ptx::fence_device();
-      earlier_blocks = ptx::atomic_add(&control_.finished_blocks, 1);
+      earlier_blocks = ptx::count_release(&control_.finished_blocks);
     }
     if (device::uniform(earlier_blocks) + 1 != static_cast<u32>(ptx::block_count())) return false;
     ptx::sync_warp();
@@ -131,6 +132,11 @@ class Step {
   }
 
  private:
+  static ST_DEVICE u64 read_step(const GroupShape& shape) {
+    ptx::wait_for_previous_kernel();
+    return shape.control->step;
+  }
+
   ST_DEVICE Control* control_of(int rank) const {
     return rank < shape_.ranks ? shape_.peers[rank].control : nullptr;
   }

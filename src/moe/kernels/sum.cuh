@@ -79,7 +79,7 @@ ST_DEVICE OwnCall read_own_call(const SumParams& params, const Step& step) {
                          : tallies[params.level == Level::kRank ? kRankSums : kNodeSums];
   own.sums = listed < layout.records(params.level) ? listed : layout.records(params.level);
   own.crossings = tallies[kCrossings];
-  own.note.dispatch = routes[RouteLayout::kDispatch];
+  own.note.dispatch = static_cast<u32>(routes[RouteLayout::kDispatch]);
   const bool is_ours = static_cast<u32>(routes[RouteLayout::kSignature]) == shape.signature;
   const bool fits = (routes[RouteLayout::kTokens] == params.tokens) &
                     (routes[RouteLayout::kRows] <= params.expert_rows);

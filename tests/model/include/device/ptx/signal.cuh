@@ -25,6 +25,8 @@ ST_DEVICE void store_signal(u64* address, u64 value) {
 
 ST_DEVICE void fence_system() {}
 
+ST_DEVICE u32 count_release(u32* address) { return atomic_add(address, 1); }
+
 ST_DEVICE u32 compare_and_swap(u32* address, u32 expected, u32 value) {
   const u32 old = *address;
   if (old == expected) *address = value;
