@@ -38,7 +38,7 @@ class GpuEngine : public Engine {
 
   void dispatch(const DispatchCall& call, void* stream) override {
     run_call(false, stream, [&] {
-      mark_ = {mark_.dispatches + 1, 0};
+      if (!captures_) mark_ = {mark_.dispatches + 1, 0};
       queue_dispatch(call);
       if (call.refusal) forgo_combine();
     });
@@ -120,23 +120,24 @@ class GpuEngine : public Engine {
   template <class Queue>
   void run_call(bool in_combine, void* stream, const Queue& queue) {
     const gpu::DeviceScope scope(device_);
-    const bool captures = gpu::is_capturing(stream);
-    if (captures && map_.shape.compacts) {
+    captures_ = gpu::is_capturing(stream);
+    if (captures_ && map_.shape.compacts) {
       fail<Unsupported>(in_combine ? "combine" : "dispatch",
                         "the stream is capturing, expected a group that is not exact");
     }
     stream_ = stream;
+    follows_kernel_ = false;
     guarded([&] {
       throw_if_failed();
-      if (captures) {
-        transport_->stop_awaiting();
+      if (captures_) {
+        transport_->expect_graphs();
       } else if (stream != last_stream_) {
         last_call_.precede(stream);
       }
       orders_ = {
           .in_combine = in_combine, .opens_call = true, .call = std::max(orders_.call + 1, 1U)};
       queue();
-      if (captures) return;
+      if (captures_) return;
       last_call_.record(stream);
       last_stream_ = stream;
     });
@@ -154,27 +155,31 @@ class GpuEngine : public Engine {
   /// Adds the call's part to `params.orders`.
   template <class Params>
   void launch(const StepKernel& kernel, Params& params, bool is_step, int blocks) {
-    if (params.orders.wait != Wait::kNothing && !missing_) missing_ = transport_->await(launched_);
+    if (params.orders.wait != Wait::kNothing && !missing_ && !captures_) {
+      missing_ = transport_->await(launched_);
+    }
     params.orders.in_combine = orders_.in_combine;
     params.orders.opens_call = std::exchange(orders_.opens_call, false);
     params.orders.call = orders_.call;
     params.orders.position = orders_.position;
     params.orders.missing = missing_.value_or(-1);
-    gpu::launch(*kernel.kernel, {blocks, kernel.shared_bytes, !params.orders.opens_call}, &params,
-                stream_);
+    gpu::launch(*kernel.kernel, {blocks, kernel.shared_bytes, std::exchange(follows_kernel_, true)},
+                &params, stream_);
     if (is_step) ++orders_.position;
+    if (captures_) return;
     ++mark_.launches;
     transport_->reach(launched_ = mark_);
   }
 
   void exchange(const Exchange& messages) {
+    follows_kernel_ = false;
     if (!missing_) transport_->exchange(messages.sends, messages.receives, stream_);
   }
 
   /// Other ranks may queue the combine of a failed dispatch before they know of it. Its kernels do
   /// nothing, but its exchanges need their other halves.
   void forgo_combine() {
-    transport_->reach({mark_.dispatches, INT64_MAX});
+    if (!captures_) transport_->reach({mark_.dispatches, INT64_MAX});
     for (int round = 0; round < map_.shape.rounds && map_.exchanges; ++round) {
       exchange(crossings_.sums(round, crossings_.unread_counts()));
     }
@@ -288,6 +293,9 @@ class GpuEngine : public Engine {
   void* last_stream_ = nullptr;
   /// Of the call being queued.
   void* stream_ = nullptr;
+  bool captures_ = false;
+  /// Whether the last thing that it queued is a kernel of its own.
+  bool follows_kernel_ = false;
   StepOrders orders_;
   /// Of the last dispatch.
   RowCounts counts_;

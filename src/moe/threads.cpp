@@ -28,6 +28,7 @@ struct Hub {
   std::vector<Member> members;
   /// The first rank that was waited for in vain. No wait succeeds after that.
   std::optional<int> missing;
+  bool expects_graphs = false;
   bool awaits = true;
   double timeout = 0;
   std::vector<gpu::Buffer> buffers;
@@ -88,9 +89,16 @@ class ThreadTransport : public Transport {
       return std::ranges::find_if(
           hub.members, [&](const Member& one) { return one.gone && one.reached < mark; });
     };
-    hub.changed.wait_for(lock, std::chrono::duration<double>(hub.timeout), [&] {
+    const auto is_settled = [&] {
       return hub.missing || !hub.awaits || hub.all_reached(mark) || lost() != hub.members.end();
-    });
+    };
+    const std::chrono::duration<double> tenth(hub.timeout / 10);
+    hub.changed.wait_for(lock, tenth, is_settled);
+    hub.changed.wait_for(lock, 9 * tenth, [&] { return is_settled() || hub.expects_graphs; });
+    if (hub.expects_graphs && !hub.all_reached(mark)) {
+      hub.awaits = false;
+      hub.changed.notify_all();
+    }
     if (!hub.missing && hub.awaits && !hub.all_reached(mark)) {
       const auto last = lost() != hub.members.end()
                             ? lost()
@@ -101,9 +109,9 @@ class ThreadTransport : public Transport {
     return hub.missing;
   }
 
-  void stop_awaiting() override {
+  void expect_graphs() override {
     const std::scoped_lock lock(hub_->mutex);
-    hub_->awaits = false;
+    hub_->expects_graphs = true;
     hub_->changed.notify_all();
   }
 

@@ -58,8 +58,9 @@ class Transport {
   virtual void reach(Mark /*mark*/) {}
   /// Waits until all ranks have reached `mark`, or gives the rank that did not in time.
   virtual std::optional<int> await(Mark /*mark*/) { return std::nullopt; }
-  /// A graph replays without the host, so from the first capture on, no rank awaits another.
-  virtual void stop_awaiting() {}
+  /// A rank that replays a graph reaches no marks. So after this, the first `await` to last a tenth
+  /// of the time-out blames nobody, and leaves all waiting to the kernels from then on.
+  virtual void expect_graphs() {}
 };
 
 /// The transports of ranks that are threads of this process. `window_bytes` is by rank, and empty

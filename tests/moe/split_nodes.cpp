@@ -85,7 +85,7 @@ std::vector<moe::Rank> split_group(int ranks, const moe::GroupOptions& options, 
   for (int rank = 0; rank < ranks; ++rank)
     bytes[rank] = moe::gpu_footprint(group, rank).buffer_bytes;
   auto threads = moe::thread_transports(std::vector(ranks, options.device), bytes, options.timeout);
-  if (!keeps_order) threads[0]->stop_awaiting();
+  if (!keeps_order) threads[0]->expect_graphs();
   const auto office = std::make_shared<PostOffice>();
   std::vector<moe::Rank> members;
   members.reserve(ranks);

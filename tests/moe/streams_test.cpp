@@ -111,6 +111,26 @@ TEST_P(MoeStreams, KernelsWaitForCreditsFromAForwarderOnOneMultiprocessor) {
   }
 }
 
+TEST_P(MoeStreams, SomeRanksReplayWhileOthersCall) {
+  moe::GroupOptions options = two_nodes();
+  options.timeout = 3;
+  start(options);
+  capture(layer(0));
+  on_each_rank(ranks_, [&](moe::Rank& rank) {
+    const int me = rank.index();
+    for (int turn = 0; turn < 3; ++turn) {
+      if (turn > 0 && me % 2 == 0) {
+        graphs_[me].replay(streams_[me]);
+      } else {
+        passes_[me].dispatch();
+        passes_[me].combine();
+      }
+    }
+    check(me);
+  });
+  for (LayerPass& pass : passes_) EXPECT_TRUE(pass.got_its_sums());
+}
+
 TEST_P(MoeStreams, GraphsNameTheRankThatDoesNotReplay) {
   moe::GroupOptions options = two_nodes();
   options.timeout = 0.5;
