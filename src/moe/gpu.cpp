@@ -208,6 +208,7 @@ class GpuEngine : public Engine {
     const GroupShape& shape = map_.shape;
     SendParams send = send_params(group_, shape, call);
     ReceiveParams receive = receive_params(group_, shape, call);
+    const std::optional<TurnParams> turn = divert_scales(receive);
     std::vector<Cargo> lane_cargo;
     if (shape.compacts) lane_cargo = learn_counts(send, receive.routes).cargo;
     if (!map_.exchanges) {
@@ -233,6 +234,8 @@ class GpuEngine : public Engine {
       receive.orders = {.waits_for_all = true, .closes_call = round == shape.rounds - 1};
       launch(kernels_.receive, receive, true, blocks_);
     }
+    if (turn)
+      gpu::launch(*kernels_.turn, {.blocks = blocks_, .starts_early = true}, &*turn, stream_);
   }
 
   void relay(int round) {

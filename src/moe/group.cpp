@@ -14,6 +14,7 @@ namespace sparsetile::moe {
 namespace {
 
 constexpr i64 kMaxHidden = 1 << 20;
+constexpr i64 kMaxEntries = 1 << 30;
 constexpr i64 kMaxTagWords = 1024;
 constexpr i64 kMaxRounds = 4096;
 constexpr double kMaxTimeout = 1e6;
@@ -44,7 +45,7 @@ void Group::check_sizes(std::string_view operation, int ranks) const {
   require_range(operation, "top_k", options_.top_k, 1, on_gpu() ? kMaxTopK : kMaxExperts);
   require_range(operation, "max_tokens", options_.max_tokens, 1);
   require_range(operation, "ranks * max_tokens * top_k",
-                ranks * options_.max_tokens * options_.top_k, 1);
+                ranks * options_.max_tokens * options_.top_k, 1, kMaxEntries);
   require_range(operation, "align", options_.align, 1);
   require_range(operation, "tag_words", options_.tag_words, 0, kMaxTagWords);
   require_range(operation, "capacity", options_.capacity.value_or(0), 0);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/tensor.h"
 #include "gpu/kernel_list.h"
@@ -18,6 +19,11 @@ gpu::KernelSpec send_spec() {
 
 gpu::KernelSpec receive_spec() {
   return {"moe_receive", "moe/kernels/receive.cuh", "moe::receive", "moe::ReceiveParams",
+          kStepThreads};
+}
+
+gpu::KernelSpec turn_spec() {
+  return {"moe_turn_scales", "moe/kernels/scales.cuh", "moe::turn_scales", "moe::TurnParams",
           kStepThreads};
 }
 
@@ -50,7 +56,7 @@ bool starts_aligned(const RowSpan& rows) {
 }  // namespace
 
 std::vector<gpu::KernelSpec> group_kernels(DType dtype, int architecture) {
-  return {send_spec(), receive_spec(), sum_spec(dtype, sum_path(architecture, true)),
+  return {send_spec(), receive_spec(), turn_spec(), sum_spec(dtype, sum_path(architecture, true)),
           sum_spec(dtype, ReducePath::kElements)};
 }
 
@@ -74,6 +80,7 @@ StepKernels::StepKernels(const GroupOptions& options, const GroupShape& shape) {
   receive = {&gpu::load_kernel(receive_spec(), device),
              int{sizeof(ReceiveScratch)} +
                  4 * std::max((shape.ranks + 1) * shape.local_experts, shape.experts)};
+  turn = &gpu::load_kernel(turn_spec(), device);
   sum_vectors = sum(true);
   sum_elements = sum(false);
 }
@@ -113,7 +120,6 @@ ReceiveParams receive_params(const Group& group, const GroupShape& shape,
   params.refused = static_cast<bool>(call.refusal);
   params.checks_overflow = group.can_overflow();
   params.shelves = group.shelves();
-  params.capacity = static_cast<u32>(group.capacity(shape.rank));
   const Dispatched& got = call.got;
   params.routes = static_cast<i32*>(got.routes.data);
   if (call.refusal || call.cargo == Cargo::kNothing) return params;
@@ -124,13 +130,28 @@ ReceiveParams receive_params(const Group& group, const GroupShape& shape,
   params.tags = gpu::make_view<2>(got.tags);
   params.starts = gpu::make_view<1>(got.expert_starts);
   params.ends = gpu::make_view<1>(got.expert_ends);
-  params.rows_per_block = UINT32_MAX;
   if (got.scales) {
     const Tensor scales = got.scales->rank() == 3 ? *got.scales : with_unit_axis(*got.scales, 0);
-    params.scales = gpu::make_view<3>(scales);
-    params.rows_per_block = static_cast<u32>(scales.shape[1]);
+    params.scales = {gpu::make_view<3>(scales), static_cast<u32>(scales.shape[1])};
   }
   return params;
+}
+
+std::optional<TurnParams> divert_scales(ReceiveParams& receive) {
+  const GroupShape& shape = receive.shape;
+  const i64 column_stride = receive.scales.view.strides[2];
+  if (shape.scale_row_words == 0 || column_stride == 0 || column_stride == 1) return std::nullopt;
+  u32* room = reinterpret_cast<u32*>(receive.routes) + RouteLayout{shape}.scales_at();
+  room += -(reinterpret_cast<std::uintptr_t>(room) / sizeof(u32)) % RouteLayout::kSectorWords;
+  const ScaleView arrived{{room, {0, shape.scale_row_words, 1}, {}}, UINT32_MAX};
+  return TurnParams{.arrived = room,
+                    .row_words = shape.scale_row_words,
+                    .count = receive.format.scales,
+                    .scales = std::exchange(receive.scales, arrived),
+                    .starts = receive.starts,
+                    .ends = receive.ends,
+                    .experts = shape.local_experts,
+                    .capacity = static_cast<u32>(shape.capacity)};
 }
 
 SumParams sum_params(const Group& group, const WindowMap& map, const CombineCall& call, int round,

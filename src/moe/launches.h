@@ -2,6 +2,8 @@
 
 // The kernels of dispatch and combine, and what a call's tensors put in their parameters.
 
+#include <optional>
+
 #include "gpu/launch.h"
 #include "moe/engine.h"
 #include "moe/window.h"
@@ -22,6 +24,7 @@ struct StepKernels {
 
   StepKernel send;
   StepKernel receive;
+  const gpu::Kernel* turn = nullptr;
   StepKernel sum_vectors;
   StepKernel sum_elements;
 };
@@ -29,6 +32,9 @@ struct StepKernels {
 // These leave the round, the orders and the cost to the caller.
 SendParams send_params(const Group& group, const GroupShape& shape, const DispatchCall& call);
 ReceiveParams receive_params(const Group& group, const GroupShape& shape, const DispatchCall& call);
+
+/// Where it pays, sends the scales of `receive` to the routes, and says how to bring them back.
+std::optional<TurnParams> divert_scales(ReceiveParams& receive);
 
 /// Leaves the orders and the cost to the caller.
 SumParams sum_params(const Group& group, const WindowMap& map, const CombineCall& call, int round,

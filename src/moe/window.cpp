@@ -9,6 +9,8 @@ namespace sparsetile::moe {
 namespace {
 
 constexpr i64 kRegionAlignment = 256;
+/// Fewer are written one by one in less time than a launch takes.
+constexpr i64 kScalesWorthTurning = 16384;
 
 GroupShape shape_of(const Group& group, int rank) {
   const GroupOptions& options = group.options();
@@ -31,6 +33,14 @@ GroupShape shape_of(const Group& group, int rank) {
   shape.round_tokens = group.round_tokens();
   shape.rounds = group.rounds();
   shape.slots = shape.rounds > 1 ? group.slots() : 1;
+  shape.by_ranks = device::Divisor::of(shape.ranks);
+  shape.by_top_k = device::Divisor::of(shape.top_k);
+  shape.by_round_tokens = device::Divisor::of(shape.round_tokens);
+  shape.capacity = group.capacity(rank);
+  const int scales = group.wire_row(Cargo::kFp8).scales;
+  if (options.max_tokens * options.top_k * scales >= kScalesWorthTurning) {
+    shape.scale_row_words = round_up(scales, RouteLayout::kSectorWords);
+  }
   shape.entries_at =
       round_up(shape.crossings_at() + i64{4} * shape.rounds * shape.nodes, kRegionAlignment);
   const i64 stamp = sizeof(Stamp);

@@ -100,6 +100,26 @@ TEST_P(MoeLayer, SharesLongListsAndWideRowsAmongWarps) {
   expect_exact(ranks, {.tokens = {2, 1}, .form = TokenForm::kFp8});
 }
 
+TEST_P(MoeLayer, TurnsManyScalesColumnMajor) {
+  // The size of the group decides for the kernel that turns them, so few tokens will do.
+  moe::GroupOptions options{.experts = 70,
+                            .hidden = 2200,
+                            .top_k = 8,
+                            .max_tokens = 128,
+                            .device = device(),
+                            .align = 2,
+                            .capacity = 160};
+  auto ranks = make_group(2, options);
+  const auto uneven = [](std::int64_t any) { return any % 2 == 0 ? 34 : any; };
+  expect_exact(ranks, {.tokens = {7, 4}, .form = TokenForm::kFp8, .choose = uneven});
+  options.experts = 3;
+  options.align = 1;
+  options.capacity.reset();
+  options.rows_per_expert = 40;
+  ranks = make_group(1, options);
+  expect_exact(ranks, {.tokens = {5}, .form = TokenForm::kQuantised});
+}
+
 TEST_P(MoeLayer, StreamsThroughTinyRingsPastASlowForwarder) {
   for (const Crossing crossing : crossings()) {
     moe::GroupOptions options = small_options({0, 0, 1});
@@ -198,7 +218,7 @@ TEST(MoeGroup, BoundsItsBuffersAtAnyNumberOfRanks) {
     EXPECT_GT(bytes.buffers, 400 << 20);
     EXPECT_LT(bytes.buffers, 900 << 20);
     EXPECT_GT(bytes.results, std::int64_t{65536} * 7168 * 2);
-    EXPECT_LT(bytes.results, std::int64_t{65536} * 7168 * 2 + (100 << 20));
+    EXPECT_LT(bytes.results, std::int64_t{65536} * 7168 * 2 + (120 << 20));
   }
 }
 

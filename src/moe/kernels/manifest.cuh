@@ -108,7 +108,8 @@ class ManifestWriter {
       ST_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int entry = first + i * kWarpThreads + lane_index();
-        visit(i, entry / shape_.top_k, entry % shape_.top_k, entry < end_);
+        const auto token = static_cast<int>(shape_.by_top_k.divide(entry));
+        visit(i, token, entry - token * shape_.top_k, entry < end_);
       }
     };
     for_each_entry([&](int i, int token, int k, bool exists) {
@@ -154,8 +155,8 @@ class ManifestWriter {
   /// The whole warp calls it, with the places of 32 consecutive entries.
   ST_DEVICE u32 take_order(int place) const {
     u32 alike = ptx::ballot(place >= 0);
-    ST_NO_UNROLL
-    for (int bit = 1; bit < shape_.experts; bit *= 2) {
+    ST_UNROLL
+    for (int bit = 1; bit < kMaxExperts; bit *= 2) {
       const u32 set = ptx::ballot((place & bit) != 0);
       alike &= (place & bit) != 0 ? set : ~set;
     }
@@ -173,7 +174,7 @@ class ManifestWriter {
       if (first + i * kWarpThreads >= end_) break;
       const int entry = first + i * kWarpThreads + lane_index();
       const u32 order = take_order(batch.places[i]);
-      const auto position = static_cast<u32>(entry / shape_.top_k % shape_.round_tokens);
+      const u32 position = shape_.by_round_tokens.remainder(shape_.by_top_k.divide(entry));
       if (entry >= end_) continue;
       store(shape_.entries_at + i64{sizeof(Entry)} * entry,
             Entry{batch.seats[i], order, batch.weights[i], position});

@@ -2,6 +2,7 @@
 
 // What the host and the kernels of dispatch and combine share. docs/moe-kernels.md has the scheme.
 
+#include "device/divisor.h"
 #include "device/view.h"
 #include "moe/kernels/protocol.h"
 #include "moe/kernels/reduce.h"
@@ -129,6 +130,10 @@ struct GroupShape {
   int rank, ranks, node, nodes, members, home, lanes;
   int experts, local_experts, top_k, hidden;
   int max_tokens, round_tokens, rounds, slots;
+  device::Divisor by_ranks, by_top_k, by_round_tokens;
+  i64 capacity;
+  /// 0 if the group has too few scales to turn them in a kernel of their own.
+  int scale_row_words;
   /// Whether rows to other nodes lie close together, for exchanges of exact sizes.
   bool compacts;
   // From the start of a lane. Between the counts and the entries lie the rows that cross to each
@@ -158,6 +163,8 @@ enum class Level : u8 { kRank, kNode, kToken };
 struct RouteLayout {
   enum Word : u8 { kSignature, kDispatch, kFailed, kTokens, kRows, kHeaderWords };
 
+  static constexpr int kSectorWords = 8;
+
   const GroupShape& shape;
 
   constexpr int record_words() const { return 2 + 2 * shape.top_k; }
@@ -176,7 +183,11 @@ struct RouteLayout {
     const i64 lists = i64{round} * (shape.ranks + shape.lanes + 1) + before;
     return sizes_at() + size_count() + lists * shape.round_tokens * record_words();
   }
-  constexpr i64 words() const { return list_at(shape.rounds, Level::kRank); }
+  /// Room for scales before they are turned, which start on the next sector.
+  constexpr i64 scales_at() const { return list_at(shape.rounds, Level::kRank); }
+  constexpr i64 words() const {
+    return scales_at() + kSectorWords + shape.capacity * shape.scale_row_words;
+  }
 };
 
 /// What a kernel's peers must have finished before it begins.
@@ -223,6 +234,17 @@ struct SendParams {
   WireCost cost;
 };
 
+/// The rows' scales, in blocks of rows.
+struct ScaleView {
+  device::View<3> view;
+  u32 block_rows;
+
+  constexpr u32* address(u32 row, int column) const {
+    return static_cast<u32*>(view.data) + row / block_rows * view.strides[0] +
+           row % block_rows * view.strides[1] + column * view.strides[2];
+  }
+};
+
 struct ReceiveParams {
   GroupShape shape;
   StepOrders orders;
@@ -233,17 +255,25 @@ struct ReceiveParams {
   bool refused;
   bool checks_overflow;
   Shelves shelves;
-  u32 capacity;
   /// The start of a row that can be written 16 bytes at a time.
   int vector_bytes;
   u8* rows;
   i64 row_bytes;
-  /// Row `r` is at `[r / rows_per_block, r % rows_per_block]`.
-  device::View<3> scales;
-  u32 rows_per_block;
+  ScaleView scales;
   device::View<2> tags;
   device::View<1> starts, ends;
   i32* routes;
+};
+
+struct TurnParams {
+  /// Row-major scales, `count` in each row of `row_words`.
+  const u32* arrived;
+  int row_words;
+  int count;
+  ScaleView scales;
+  device::View<1> starts, ends;
+  int experts;
+  u32 capacity;
 };
 
 /// Rows of 16-bit numbers.

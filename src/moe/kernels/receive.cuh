@@ -140,7 +140,8 @@ class SumLister {
 /// Copies one token to the rows that the lanes in `choosers` hold. A whole warp makes one.
 class TokenCopy {
  public:
-  static constexpr int kVectors = 8;
+  /// As many loads in flight as the registers hold.
+  static constexpr int kVectors = 14;
   static constexpr int kPieceBytes = kVectors * kWarpVectorBytes;
 
   ST_DEVICE TokenCopy(const ReceiveParams& params, const u8* wire, u32 choosers, int own_row)
@@ -213,7 +214,6 @@ class TokenCopy {
 
   ST_DEVICE void store_words(int first, int end, const WordPair& pair) const {
     const int scales = params_.format.scales;
-    const u32 block = params_.rows_per_block;
     ST_NO_UNROLL
     for (u32 lanes = choosers_; lanes != 0; lanes &= lanes - 1) {
       const u32 row = first_row(lanes);
@@ -221,7 +221,7 @@ class TokenCopy {
       for (int i = 0; i < 2; ++i) {
         const int at = first + i * kWarpThreads + lane_index();
         if (at >= end) break;
-        *(at < scales ? device::address_of<u32>(params_.scales, row / block, row % block, at)
+        *(at < scales ? params_.scales.address(row, at)
                       : device::address_of<u32>(params_.tags, row, at - scales)) = pair.word[i];
       }
     }
@@ -238,9 +238,9 @@ ST_DEVICE void load_item(const ReceiveParams& params, const ShelfPlan& plan, u32
   const GroupShape& shape = params.shape;
   // Items go token by token, so that all lanes are read at once. Each token's sources are turned
   // by a hash, so that no warp keeps meeting the same ones.
-  const u32 token = item / shape.ranks;
+  const u32 token = shape.by_ranks.divide(item);
   mine.token = static_cast<int>(token);
-  mine.source = static_cast<int>((item + (token * 0x9E3779B9U >> 20)) % shape.ranks);
+  mine.source = static_cast<int>(shape.by_ranks.remainder(item + (token * 0x9E3779B9U >> 20)));
   mine.exists = is_taken && mine.k < shape.top_k && mine.token < plan.tokens(mine.source);
   mine.entry = {};
   mine.row = -1;

@@ -30,7 +30,7 @@ class ShelfPlan {
     const int expert = entry.seat.expert();
     if (expert >= shape_.local_experts) return -1;
     const u32 row = count(shape_.ranks, expert) + count(source, expert) + entry.order;
-    return row < params_.capacity ? static_cast<int>(row) : -1;
+    return row < shape_.capacity ? static_cast<int>(row) : -1;
   }
 
   /// All threads call it. Only the block that `reports` looks for overflows, and writes the bounds
