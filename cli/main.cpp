@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
+#include <cstdlib>
 #include <limits>
 #include <new>
 
@@ -280,6 +281,8 @@ int report(std::string message, int status) {
 
 int main(int argc, char** argv) {
   using namespace sparsetile;
+  // The benchmarks' ranks wait for one another, so each needs a hardware queue of its own.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // NOLINT(concurrency-mt-unsafe)
   try {
     return cli::parse_and_run(argc, argv);
   } catch (const CLI::ParseError& error) {

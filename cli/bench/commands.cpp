@@ -24,7 +24,7 @@ std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const std::vector<Case>& family :
        {prefill_cases(), decode_cases(), selection_cases(), attention_cases(), mask_cases(),
-        reduce_rows_cases(), paged_cases()}) {
+        reduce_rows_cases(), moe_cases(), paged_cases()}) {
     cases.insert(cases.end(), family.begin(), family.end());
   }
   return cases;

@@ -75,6 +75,7 @@ std::vector<Case> selection_cases();
 std::vector<Case> attention_cases();
 std::vector<Case> mask_cases();
 std::vector<Case> reduce_rows_cases();
+std::vector<Case> moe_cases();
 std::vector<Case> paged_cases();
 
 }  // namespace sparsetile::cli
