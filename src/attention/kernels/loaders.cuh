@@ -118,7 +118,7 @@ struct CopyLoader {
       const Rows boxes{find(lane_index() * kBoxRows), column, buffer};
       ring.acquire(number);
       copy_boxes<Landing>(source, boxes, step.count,
-                          ptx::copy_policy(uniform<u32>(step.item.reads_once) != 0));
+                          ptx::copy_policy(uniform<u32>(step.item.passes_through) != 0));
       ptx::arrive_after_copies(ring.full_barrier(number));
     } else {
       load<Landing>(source, column, buffer, ring, number, find);

@@ -23,13 +23,13 @@ ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
       : "memory");
 }
 
-/// The L2 policy of a copy_async. Data that is `read_once` displaces nothing else.
-ST_DEVICE u64 copy_policy(bool read_once) {
+/// The L2 policy of a copy_async. Data that `passes_through` displaces nothing else.
+ST_DEVICE u64 copy_policy(bool passes_through) {
   u64 first;
   u64 normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return read_once ? first : normal;
+  return passes_through ? first : normal;
 }
 
 /// All lanes pass the same `policy`.

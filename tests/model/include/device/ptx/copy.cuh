@@ -11,7 +11,7 @@ using model::copy_async;
 using model::prefetch;
 using model::wait_for_copies;
 
-ST_DEVICE u64 copy_policy(bool /*read_once*/) { return 0; }
+ST_DEVICE u64 copy_policy(bool /*passes_through*/) { return 0; }
 
 ST_DEVICE void copy_async(u32 target, const void* source, bool present, u64 /*policy*/) {
   model::copy_async(target, source, present);
