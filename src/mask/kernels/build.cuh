@@ -158,9 +158,19 @@ ST_DEVICE void build_blocks(const BuildParams& params) {
   const Row row = find_row(params, shared);
   const int warp = device::warp_index();
   const u32 copies = params.planes.batch_copies * params.planes.head_copies;
+  // A page table may be far wider than any sequence. The words past the keys need no barrier.
+  const i32 last_word = ((row.keys - 1) >> blocks.column_shift) / kWordColumns;
+  const i32 words = row.keys == 0 ? 0 : least(last_word + 1, blocks.words);
+  ST_NO_UNROLL
+  for (i32 word = words + ptx::thread_index(); word < blocks.words; word += kBuildThreads) {
+    ST_NO_UNROLL
+    for (u32 copy = 0; copy < copies; ++copy) {
+      blocks.bits[copy_of(blocks, params.planes, row.at, copy) * blocks.words + word] = {};
+    }
+  }
   RowSpan span{};
   ST_NO_UNROLL
-  for (i32 word = 0; word < blocks.words; ++word) {
+  for (i32 word = 0; word < words; ++word) {
     const i32 column = word * kWordColumns + warp;
     const bool exists = (column << blocks.column_shift) < row.keys;
     const Kind own = exists ? Classifier::kind(params, row, column) : Kind::kEmpty;
