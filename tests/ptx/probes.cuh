@@ -247,11 +247,12 @@ ST_DEVICE void own_copies(const Params& params) {
     for (int i = part * 128 + first; i < part * 128 + first + 4; ++i)
       params.out[i] = shared_words()[i];
   };
-  for (int part = 0; part < 3; ++part) {
-    const u32 target = shared_at((part * 128 + first) * 4);
-    ptx::copy_async(target, params.in + part * 128 + first, true, ptx::copy_policy(part == 1));
-    if (part < 2) ptx::commit_copies();
-  }
+  const u32* in = params.in + first;
+  ptx::HintedCopier(shared_at(first * 4), true).copy(0, in, true);
+  ptx::commit_copies();
+  ptx::HintedCopier(shared_at(first * 4), false).copy(512, in + 128, true);
+  ptx::commit_copies();
+  ptx::copy_async(shared_at(1024 + first * 4), in + 256, true);
   ptx::wait_for_copy_groups<1>();
   write(0);
   ptx::wait_for_copy_groups<0>();

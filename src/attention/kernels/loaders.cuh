@@ -117,8 +117,7 @@ struct CopyLoader {
     if (!kIsHopper && source.unit == kPieceBytes && params.box_keys % kBoxRows == 0) {
       const Rows boxes{find(lane_index() * kBoxRows), column, buffer};
       ring.acquire(number);
-      copy_boxes<Landing>(source, boxes, step.count,
-                          ptx::copy_policy(uniform<u32>(step.item.passes_through) != 0));
+      copy_boxes<Landing>(source, boxes, step.count, uniform<u32>(step.item.passes_through) != 0);
       ptx::arrive_after_copies(ring.full_barrier(number));
     } else {
       load<Landing>(source, column, buffer, ring, number, find);
@@ -213,7 +212,8 @@ struct CopyLoader {
   /// As copy_units in pieces, for rows that follow the first of their box at equal distances. It
   /// takes half the instructions, and a quarter of the shuffles.
   template <class Landing>
-  ST_DEVICE static void copy_boxes(const Source& source, const Rows& boxes, int count, u64 policy) {
+  ST_DEVICE static void copy_boxes(const Source& source, const Rows& boxes, int count,
+                                   bool passes_through) {
     constexpr int kRowLanes = kSlabRowBytes / kPieceBytes;
     constexpr int kWarpCopies = kWarpThreads / kRowLanes;
     const int own_row = lane_index() / kRowLanes;
@@ -223,6 +223,9 @@ struct CopyLoader {
     const i64 stride = source.view.strides[1] * Landing::kElementBytes;
     const u8* data = static_cast<const u8*>(source.view.data) + (first_byte + own_row * stride);
     const u32 target = ptx::shared_address(boxes.target);
+    const ptx::HintedCopier copiers[] = {
+        {target + piece_offset(own_row, piece), passes_through},
+        {target + piece_offset(kWarpCopies + own_row, piece), passes_through}};
     ST_UNROLL
     for (int first = 0; first < Landing::kRows; first += kBoxRows) {
       const i64 offset = boxes.offset(first / kBoxRows);
@@ -231,12 +234,12 @@ struct CopyLoader {
       ST_UNROLL
       for (int row = first; row < first + kBoxRows;
            row += kWarpCopies, from += kWarpCopies * stride) {
-        const u32 to = target + piece_offset(row % kRowsAtOnce + own_row, piece) +
-                       row / kRowsAtOnce * kRowsAtOnce * kSlabRowBytes;
+        const int to = row / kRowsAtOnce * kRowsAtOnce * kSlabRowBytes;
         ST_UNROLL
         for (int slab = 0; slab < Landing::kSlabs; ++slab) {
-          ptx::copy_async(to + Landing::offset(slab), from + slab * kSlabRowBytes,
-                          row < rows_left && slab * kSlabRowBytes < bytes_left, policy);
+          copiers[row / kWarpCopies % 2].copy(to + Landing::offset(slab),
+                                              from + slab * kSlabRowBytes,
+                                              row < rows_left && slab * kSlabRowBytes < bytes_left);
         }
       }
     }

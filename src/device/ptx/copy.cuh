@@ -23,23 +23,34 @@ ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
       : "memory");
 }
 
-/// The L2 policy of a copy_async. Data that `passes_through` displaces nothing else.
-ST_DEVICE u64 copy_policy(bool passes_through) {
-  u64 first;
-  u64 normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return passes_through ? first : normal;
-}
+/// As copy_async, with an L2 policy: data that `passes_through` displaces nothing else. The whole
+/// warp makes one, and all lanes agree on the policy.
+class HintedCopier {
+ public:
+  /// The shuffle hides how `target` was made. With a hint, ptxas 13.0 turns an address that has a
+  /// uniform term into an illegal instruction.
+  ST_DEVICE HintedCopier(u32 target, bool passes_through)
+      : target_(shuffle(target, thread_index())) {
+    u64 normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    if (!passes_through) policy_ = normal;
+  }
 
-/// All lanes pass the same `policy`.
-ST_DEVICE void copy_async(u32 target, const void* source, bool present, u64 policy) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
-      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(target),
-      "l"(source), "r"(static_cast<u32>(present)), "l"(policy)
-      : "memory");
-}
+  /// `offset` from the target must be a constant once loops are unrolled.
+  ST_DEVICE void copy(int offset, const void* source, bool present) const {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+        " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(
+            target_ + offset),
+        "l"(source), "r"(static_cast<u32>(present)), "l"(policy_)
+        : "memory");
+  }
+
+ private:
+  u32 target_;
+  u64 policy_;
+};
 
 /// One arrival on the mbarrier, once this thread's earlier copy_async calls have landed.
 ST_DEVICE void arrive_after_copies(u32 barrier) {

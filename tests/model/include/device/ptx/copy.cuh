@@ -11,11 +11,17 @@ using model::copy_async;
 using model::prefetch;
 using model::wait_for_copies;
 
-ST_DEVICE u64 copy_policy(bool /*passes_through*/) { return 0; }
+class HintedCopier {
+ public:
+  ST_DEVICE HintedCopier(u32 target, bool /*passes_through*/) : target_(target) {}
 
-ST_DEVICE void copy_async(u32 target, const void* source, bool present, u64 /*policy*/) {
-  model::copy_async(target, source, present);
-}
+  ST_DEVICE void copy(int offset, const void* source, bool present) const {
+    copy_async(target_ + offset, source, present);
+  }
+
+ private:
+  u32 target_;
+};
 
 template <int kPending>
 ST_DEVICE void wait_for_copy_groups() {
