@@ -205,6 +205,7 @@ class ExpertLayer : public Workload {
  private:
   void run_on_threads(void (Member::*call)()) const {
     std::vector<std::future<void>> runs;
+    runs.reserve(members_.size());
     for (Member& member : members_) {
       runs.push_back(std::async(std::launch::async, [&member, call] {
         (member.*call)();

@@ -276,6 +276,7 @@ class CpuEngine : public Engine {
     std::vector<u32> counts(group_.experts_of(rank_).size());
     for_own_choices(table, [&](const Choice& choice) { ++counts[choice.seat.expert()]; });
     std::vector<u32> starts;
+    starts.reserve(counts.size());
     u32 start = 0;
     u32 need = 0;
     for (const u32 count : counts) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <utility>
+#include <mutex>
 
 #include "moe/group.h"
 #include "moe/transport.h"
@@ -38,6 +38,9 @@ class Engine {
   const Group& group() const { return group_; }
   int rank() const { return rank_; }
 
+  /// Held during a call, since a caller's threads may share a rank.
+  std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
+
   virtual i64 route_words() const = 0;
   virtual void dispatch(const DispatchCall& call, void* stream) = 0;
   virtual void combine(const CombineCall& call, void* stream) = 0;
@@ -51,6 +54,9 @@ class Engine {
   /// Marks this rank's routes as its own.
   const u32 signature_;
   const std::unique_ptr<Transport> transport_;
+
+ private:
+  std::mutex mutex_;
 };
 
 /// What a back end takes for one rank.

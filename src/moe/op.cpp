@@ -155,6 +155,7 @@ void check_dispatch(const Engine& engine, const DispatchCall& call, void* stream
 }
 
 void run_dispatch(Engine& engine, const DispatchCall& call, const Context& context) {
+  const auto lock = engine.lock();
   Fault refusal = Fault::of(Trouble::kRefused, false, engine.rank());
   try {
     check_dispatch(engine, call, context.stream, refusal);
@@ -250,12 +251,14 @@ void Rank::combine(const Tensor& expert_rows, const Tensor& routes, const Tensor
     refuse(Call::kCombine, routes, context);
     throw;
   }
+  const auto lock = engine.lock();
   engine.combine({expert_rows, static_cast<const i32*>(routes.data), out}, context.stream);
   if (checks_values()) engine.check(context.stream);
 }
 
 void Rank::refuse(Call call, const std::optional<Tensor>& routes, const Context& context) {
   Engine& engine = engine_of(engine_);
+  const auto lock = engine.lock();
   const Fault refusal = Fault::of(Trouble::kRefused, call == Call::kCombine, engine.rank());
   if (call == Call::kCombine) {
     engine.combine(
@@ -268,8 +271,14 @@ void Rank::refuse(Call call, const std::optional<Tensor>& routes, const Context&
   }
 }
 
-void Rank::check(const Context& context) { engine_of(engine_).check(context.stream); }
+void Rank::check(const Context& context) {
+  const auto lock = engine_of(engine_).lock();
+  engine_->check(context.stream);
+}
 
-Traffic Rank::traffic(const Context& context) { return engine_of(engine_).traffic(context.stream); }
+Traffic Rank::traffic(const Context& context) {
+  const auto lock = engine_of(engine_).lock();
+  return engine_->traffic(context.stream);
+}
 
 }  // namespace sparsetile::moe

@@ -25,7 +25,7 @@ HostBuffer::HostBuffer(int device, std::size_t bytes)
 HostBuffer::~HostBuffer() { std::free(data_); }
 
 Event::Event(int device) : device_(device) {}
-Event::~Event() = default;
+Event::~Event() { handle_ = nullptr; }
 void Event::record(void* /*stream*/) {}
 void Event::precede(void* /*stream*/) const {}
 void Event::synchronize() const {}

@@ -102,6 +102,8 @@ class Step {
     ptx::admit_next_kernel();
     if (ptx::thread_index() >= kWarpThreads) return false;
     Control* peer = control_of(lane_index());
+    // Read again, which frees two registers for the kernel's main loop.
+    const u64 finished = ptx::load_signal(&control_.step) + 1;
     u32 earlier_blocks = 0;
     if (lane_index() == 0) {
       earlier_blocks = ptx::count_release(&control_.finished_blocks);
@@ -109,16 +111,16 @@ class Step {
     if (device::uniform(earlier_blocks) + 1 != static_cast<u32>(ptx::block_count())) return false;
     ptx::sync_warp();
     ptx::fence_system();
-    const u64 progress = 2 * (number_ + 1) + (orders_.before_exchange ? 1 : 0);
+    const u64 progress = 2 * finished + (orders_.before_exchange ? 1 : 0);
     ST_NO_UNROLL
     for (int rank = lane_index(); rank < shape_.ranks; peer = control_of(rank += kWarpThreads)) {
       if (peer != nullptr) ptx::store_signal(&peer->progress[shape_.rank], progress);
     }
     if (lane_index() != 0) return false;
     control_.finished_blocks = 0;
-    control_.step = number_ + 1;
+    control_.step = finished;
     if (orders_.closes_call) {
-      (orders_.in_combine ? control_.combine_end : control_.dispatch_end) = number_ + 1;
+      (orders_.in_combine ? control_.combine_end : control_.dispatch_end) = finished;
       control_.lock = 0;
     }
     return true;
@@ -166,7 +168,7 @@ class Step {
       if (const Fault known = failure()) return known;
       // A forwarder whose exchange is given up knows better who is missing, and says so.
       const u64 grace = !is_mapped || progress % 2 != 0 ? shape_.grace_nanoseconds : 0;
-      if (ptx::nanoseconds() - start > shape_.timeout_nanoseconds + grace) {
+      if (ptx::nanoseconds() > start + shape_.timeout_nanoseconds + grace) {
         return fault(Trouble::kTimeout, furthest_behind(peer, wanted));
       }
     }
