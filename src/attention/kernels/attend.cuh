@@ -32,7 +32,11 @@ class Consumer {
     while (!(flags & Step::kStop)) {
       if (flags & leaves) {
         take_queries();
-        flags = Block::pass_item(step);
+        if constexpr (Block::kConverts) {
+          flags = help_with_item<Block>(params_, step);
+        } else {
+          flags = Block::pass_item(step);
+        }
         continue;
       }
       open(step, flags);

@@ -2,6 +2,9 @@
 
 // The converter warps: they widen e4m3 tiles and rotate keys, in place. A lane owns whole rows, so
 // no lane waits for another, and the swizzle keeps the lanes in different banks.
+//
+// In a decoding step they would set the pace. So on Hopper the second consumer, which has no rows
+// in such an item, converts its keys for them.
 
 #include "attention/kernels/block.cuh"
 #include "device/dequantise.cuh"
@@ -69,15 +72,17 @@ class TileRow {
 template <class Block>
 class KeyRotor {
  public:
-  ST_DEVICE KeyRotor(const Rotation& rotation, const Step& step, int key)
-      : rotation_(rotation), place_(static_cast<float>(place_of(step.item, step.key + key))) {}
+  ST_DEVICE KeyRotor(const Rotation& rotation, const float* frequencies, const Step& step, int key)
+      : rotation_(rotation),
+        frequencies_(frequencies),
+        place_(static_cast<float>(place_of(step.item, step.key + key))) {}
 
   /// A whole warp calls it at the start of an item.
-  ST_DEVICE static void fetch_frequencies(const Rotation& rotation, const Item& item) {
+  ST_DEVICE static void fetch_frequencies(const Rotation& rotation, const Item& item,
+                                          float* frequencies) {
     ST_NO_UNROLL
     for (int pair = lane_index(); pair < rotation.pairs; pair += kWarpThreads) {
-      Block::frequencies()[pair] =
-          *address_of<const float>(rotation.frequencies, item.sequence, pair);
+      frequencies[pair] = *address_of<const float>(rotation.frequencies, item.sequence, pair);
     }
     ptx::sync_warp();
   }
@@ -102,7 +107,7 @@ class KeyRotor {
     for (; pair < pairs; ++pair) {
       u16& x = row.number(rotation_.interleaved ? 2 * pair : pair);
       u16& y = row.number(rotation_.interleaved ? 2 * pair + 1 : pair + pairs);
-      const Point point = turned(x, y, Block::frequencies()[pair]);
+      const Point point = turned(x, y, frequencies_[pair]);
       const u32 both = ptx::pack<kType>(point.x, point.y);
       x = static_cast<u16>(both);
       y = static_cast<u16>(both >> 16);
@@ -124,8 +129,8 @@ class KeyRotor {
   };
 
   template <int kCount>
-  ST_DEVICE static Frequencies<kCount> frequencies_from(int pair) {
-    return *reinterpret_cast<const Frequencies<kCount>*>(Block::frequencies() + pair);
+  ST_DEVICE Frequencies<kCount> frequencies_from(int pair) const {
+    return *reinterpret_cast<const Frequencies<kCount>*>(frequencies_ + pair);
   }
 
   ST_DEVICE i64 place_of(const Item& item, int key) const {
@@ -174,45 +179,88 @@ class KeyRotor {
   }
 
   const Rotation& rotation_;
+  const float* frequencies_;
   float place_;
 };
 
-/// Waits for a tile to land, has `convert(key)` change each of this lane's rows, and publishes it.
-template <class Block, class Ring, class Convert>
-ST_DEVICE void convert_tile(const Ring& landed, const Ring& ring, u32 number, Convert convert) {
-  constexpr int kThreads = kConverters * kWarpThreads;
+/// On the barrier of a converted tile of keys. A converter that has no help arrives for it too.
+inline constexpr int kKeyArrivals = kConverters + (kIsHopper ? kGroupWarps : 0);
+
+/// Waits for a tile to land, and has `convert(key)` change each of this thread's rows.
+template <class Block, int kWarps, class Ring, class Convert>
+ST_DEVICE void convert_tile(const Ring& landed, u32 number, Convert convert) {
+  constexpr int kThreads = kWarps * kWarpThreads;
   landed.wait(number);
   ST_NO_UNROLL
-  for (int key = ptx::thread_index() % kThreads; key < Block::kKeys; key += kThreads) {
-    convert(key);
-  }
+  for (int key = ptx::thread_index() % kThreads; key < Block::kKeys; key += kThreads) convert(key);
   if constexpr (kIsHopper) ptx::fence_async_proxy();
-  ring.publish(number);
+}
+
+/// `frequencies` is this warp's own shared memory.
+template <class Block, int kWarps>
+ST_DEVICE void convert_keys(const AttentionParams& params, u32 number, float* frequencies) {
+  const Step& step = Block::entry(number);
+  if constexpr (Block::kRotates) {
+    if ((step.flags & Step::kFirst) && step.count > 0) {
+      KeyRotor<Block>::fetch_frequencies(params.rotation, step.item, frequencies);
+    }
+  }
+  convert_tile<Block, kWarps>(Block::landing_keys(), number, [&](int key) {
+    const TileRow<Block> row(Block::key_buffer(number), key);
+    if constexpr (Block::kWidens) row.template widen<Block::kDepthSlabs>(step.item.negates_keys);
+    if constexpr (Block::kRotates) {
+      if (key < step.count) KeyRotor<Block>(params.rotation, frequencies, step, key).rotate(row);
+    }
+  });
 }
 
 template <class Block>
 ST_DEVICE void convert_steps(const AttentionParams& params) {
-  for (u32 number = 0; !(Block::await_step(number) & Step::kStop); ++number) {
-    const Step& step = Block::entry(number);
-    if constexpr (Block::kRotates) {
-      if ((step.flags & Step::kFirst) && step.count > 0) {
-        KeyRotor<Block>::fetch_frequencies(params.rotation, step.item);
-      }
+  bool helped = false;
+  for (u32 number = 0;; ++number) {
+    const u32 flags = Block::await_step(number);
+    if (flags & Step::kStop) return;
+    if (flags & Step::kFirst) helped = kIsHopper && (flags & Step::kFew);
+    if (helped) {
+      // A warp that skipped a barrier's phases could not tell them apart later.
+      Block::landing_keys().wait(number);
+    } else {
+      convert_keys<Block, kConverters>(params, number, Block::frequencies());
+      for (int i = 1; i < kKeyArrivals / kConverters; ++i) Block::keys().publish(number);
     }
-    convert_tile<Block>(Block::landing_keys(), Block::keys(), number, [&](int key) {
-      const TileRow<Block> row(Block::key_buffer(number), key);
-      if constexpr (Block::kWidens) row.template widen<Block::kDepthSlabs>(step.item.negates_keys);
-      if constexpr (Block::kRotates) {
-        if (key < step.count) KeyRotor<Block>(params.rotation, step, key).rotate(row);
-      }
-    });
+    Block::keys().publish(number);
     if constexpr (Block::kWidens) {
-      convert_tile<Block>(Block::landing_values(), Block::values(), number, [&](int key) {
+      convert_tile<Block, kConverters>(Block::landing_values(), number, [&](int key) {
         TileRow<Block>(Block::value_buffer(number), key).template widen<Block::kWidthSlabs>(false);
       });
+      Block::values().publish(number);
     }
     Block::queue().release(number);
   }
+}
+
+/// As Block::pass_item, for the warpgroup that helps. It lets values go a step late, so that it
+/// never waits for them with keys to convert.
+template <class Block>
+ST_DEVICE u32 help_with_item(const AttentionParams& params, u32& step) {
+  auto* frequencies = reinterpret_cast<float*>(
+      Block::at(Block::staging() + warp_in_group() * kWarpRows * kSlabRowBytes));
+  const auto pass = [](const auto& ring, u32 number) {
+    ring.wait(number);
+    ring.release(number);
+  };
+  const u32 first = step;
+  u32 flags = 0;
+  while (!(flags & (Step::kFirst | Step::kStop))) {
+    convert_keys<Block, kGroupWarps>(params, step, frequencies);
+    Block::keys().publish(step);
+    pass(Block::keys(), step);
+    if (step != first) pass(Block::values(), step - 1);
+    Block::queue().release(step);
+    flags = Block::await_step(++step);
+  }
+  pass(Block::values(), step - 1);
+  return flags;
 }
 
 }  // namespace sparsetile::attn

@@ -17,7 +17,7 @@ ST_DEVICE void init_block() {
     Block::queries().init(QueryLoader::kArrivals, kConsumers);
     Block::landing_keys().init(KeyLoader::kArrivals, kConsumers);
     Block::landing_values().init(KeyLoader::kArrivals, kConsumers);
-    if constexpr (Block::kConverts) Block::keys().init_full(kConverters);
+    if constexpr (Block::kConverts) Block::keys().init_full(kKeyArrivals);
     if constexpr (Block::kWidens) Block::values().init_full(kConverters);
     ptx::fence_async_proxy();
   }
