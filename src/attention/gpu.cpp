@@ -2,7 +2,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "attention/padded_keys.h"
+#include "attention/padded_inputs.h"
 #include "attention/plan.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
@@ -16,7 +16,7 @@ Plan plan_for(const Problem& problem) {
   return make_plan(problem, gpu::device_facts(problem.q.device.index));
 }
 
-PaddedKeys padded_keys_for(const Problem& problem) {
+PaddedInputs padded_inputs_for(const Problem& problem) {
   return {problem, gpu::device_facts(problem.q.device.index)};
 }
 
@@ -112,6 +112,7 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
           .step_shift = std::countr_zero(static_cast<u32>(plan.tiles.keys)),
           .single = Cut::of(plan.single, group_heads),
           .packed = Cut::of(plan.packed, group_heads),
+          .prefers_packed = problem.mask != nullptr && plan.packed.heads >= kHeadsForShortMasks,
           .visibility = visibility_of(problem),
           .work = {.tickets = scratch<u32>(context, 0),
                    .sections = scratch<Work::Section>(context, plan.sections_at),
@@ -169,7 +170,7 @@ void launch_kernels(const Problem& problem, const Context& context) {
 }  // namespace
 
 std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return plan_for(problem).workspace_bytes + padded_keys_for(problem).bytes();
+  return plan_for(problem).workspace_bytes + padded_inputs_for(problem).bytes();
 }
 
 ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
@@ -181,9 +182,9 @@ ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Co
 
 void run_on_gpu(const Problem& problem, const Context& context) {
   const gpu::DeviceScope scope(problem.q.device.index);
-  const PaddedKeys padded = padded_keys_for(problem);
+  const PaddedInputs padded = padded_inputs_for(problem);
   if (padded.bytes() == 0) return launch_kernels(problem, context);
-  // The plan's scratch does not depend on where the keys lie.
+  // The plan's scratch does not depend on where the inputs lie.
   Problem moved = problem;
   padded.place(moved, scratch<void>(context, plan_for(problem).workspace_bytes), context.stream);
   launch_kernels(moved, context);

@@ -9,6 +9,7 @@
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "mask/kernels/range.h"
+#include "mask/program.h"
 
 namespace sparsetile::attn {
 namespace {
@@ -45,10 +46,12 @@ bool fits_copy_engine(const Tensor& tensor, int rows) {
          reinterpret_cast<std::uintptr_t>(tensor.data);
 }
 
-/// Per-head lists tell a group's heads apart. Under any lists, no strip of rows may cross from one
-/// row of blocks into the next.
+/// Heads that the mask tells apart share no tile. Under any lists, no strip of rows may cross from
+/// one row of blocks into the next.
 Packing plan_packing(const Problem& problem, int rows) {
-  const std::int64_t group = problem.blocks.head_stride != 0 ? 1 : problem.group_heads();
+  const bool apart = problem.blocks.head_stride != 0 ||
+                     (problem.mask != nullptr && problem.mask->program().reads(mask::kHead));
+  const std::int64_t group = apart ? 1 : problem.group_heads();
   int heads = static_cast<int>(std::clamp<std::int64_t>(group, 1, rows));
   while (group % heads != 0) --heads;
   const unsigned queries = rows / heads;

@@ -58,6 +58,23 @@ TEST_P(AttentionContract, EveryBlockSize) {
   }
 }
 
+TEST_P(AttentionContract, HeadsThatShareAMaskFunctionShareTiles) {
+  constexpr std::int64_t kWindow = 37;
+  for (const std::int64_t heads : {2, 3, 4, 5, 8, 17}) {
+    Call call({.key = kSmall,
+               .ragged = true,
+               .queries = {1, 3, heads < 5 ? 70 : 21},
+               .keys = {300, 130, 170},
+               .group_heads = heads,
+               .window = kWindow});
+    Arguments arguments = call.arguments(device());
+    arguments.options.window.reset();
+    arguments.options.mask = masks::sliding_window(kWindow);
+    call.run(arguments);
+    EXPECT_TRUE(matches_reference(call)) << heads;
+  }
+}
+
 TEST_P(AttentionContract, ManyQueriesOverUnalignedKeys) {
   for (const bool ragged : {false, true}) {
     Case spec = plain_case({DType::kBFloat16, 100, 100, false}, 140, 150);

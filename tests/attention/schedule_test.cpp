@@ -174,8 +174,8 @@ TEST_P(AttentionSchedule, SplitsLongKeysOverAllBlocksAndLeavesShortOnesWhole) {
 
 TEST_P(AttentionSchedule, NoBlockEndsLongAfterTheOthers) {
   constexpr int kBlocks = 132;
-  // Just over one, two and three tiles a block, and far fewer.
-  for (const std::int64_t batch : {45, 89, 133, 1, 30}) {
+  // Just over one, two and three tiles a block, just under two and four, and far fewer.
+  for (const std::int64_t batch : {45, 89, 133, 85, 170, 1, 30}) {
     for (const std::int64_t queries : {1, 64}) {
       const Problem problem = causal_problem(batch, queries, 32768);
       const std::vector<Listed> tiles = list_of(problem, kBlocks);

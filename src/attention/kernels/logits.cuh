@@ -33,39 +33,42 @@ ST_DEVICE u32 slots_of_blocks(const u64& strips, int column_shift, int strip) {
   return slots;
 }
 
-/// Most of a function's cost is in what it works out, or looks up, for each query and for each key.
-/// So a lane takes 8 slots of up to 8 rows, in place of its own 32 slots of 2 rows, and the warp
-/// then trades the answers, a byte for each row, through its staging memory.
-template <class Block>
+/// Runs the function for the strip's queries, of which there are at most kQueries. Heads share a
+/// tile only if it does not tell them apart.
+///
+/// Most of its cost is in what it works out, or looks up, for each query and for each key. So a
+/// lane takes 8 slots of up to 8 queries, in place of its own 32 slots of 2 rows, and the warp then
+/// trades the answers, a byte for each query, through its staging memory.
+template <class Block, int kQueries>
 ST_DEVICE Slots run_mask_function(const AttentionParams& params, const Step& step, int strip) {
   constexpr int kRowBytes = Block::kKeys / 32;
-  constexpr int kLaneRows = 2 * kRowBytes;
+  constexpr int kLaneQueries = mask::most(kQueries * kRowBytes / 8, 1);
   const int byte = lane_index() / 4 % kRowBytes;
-  const int first_row = lane_index() / 4 / kRowBytes * kLaneRows;
+  const int own_query = lane_index() / 4 / kRowBytes * kLaneQueries;
+  const Packing packing = step.item.packing;
+  const int first_query = packing.query(strip * kWarpRows);
   const i32 sequence = step.item.sequence;
   const i32 head = step.item.head;
-  const i32 position = step.item.position;
-  const Packing packing = step.item.packing;
+  const i32 position = step.item.position + first_query + own_query;
   const i32 key = step.key + byte * 32;
-  u32 answers[kLaneRows] = {};
+  u32 answers[kLaneQueries] = {};
   ST_UNROLL
-  for (int i = 0; i < kLaneRows * 8; ++i) {
-    const int row = strip * kWarpRows + first_row + i / 8;
-    if (Block::Functions::mask(params.tables, sequence, head + packing.head(row),
-                               position + packing.query(row), key + slot_column(i % 8))) {
+  for (int i = 0; i < kLaneQueries * 8; ++i) {
+    if (Block::Functions::mask(params.tables, sequence, head, position + i / 8,
+                               key + slot_column(i % 8))) {
       answers[i / 8] |= 1U << i % 8;
     }
   }
-  // A word for each row and each of the four lanes that share it.
+  // A word for each query and each of the four lanes that share a row.
   u32* words = reinterpret_cast<u32*>(Block::at(Block::staging())) +
-               warp_in_group() * kWarpRows * kSlabRowBytes / sizeof(u32);
+               warp_in_group() * kWarpRows * kSlabRowBytes / sizeof(u32) + lane_index() % 4;
   ST_UNROLL
-  for (int row = 0; row < kLaneRows; ++row) {
-    reinterpret_cast<u8*>(words + (first_row + row) * 4 + lane_index() % 4)[byte] =
-        static_cast<u8>(answers[row]);
+  for (int i = 0; i < kLaneQueries; ++i) {
+    reinterpret_cast<u8*>(words + (own_query + i) * 4)[byte] = static_cast<u8>(answers[i]);
   }
   ptx::sync_warp();
-  const Slots allowed{{words[lane_index()], words[kWarpThreads + lane_index()]}};
+  const Slots allowed{{words[(packing.query(tile_row(0, strip)) - first_query) * 4],
+                       words[(packing.query(tile_row(1, strip)) - first_query) * 4]}};
   ptx::sync_warp();
   return allowed;
 }
@@ -77,7 +80,10 @@ ST_DEVICE Slots slots_under_blocks(const AttentionParams& params, const Step& st
   if constexpr (Block::Functions::kHasMask) {
     const u32 visited = slots_of_blocks(step.visited, column_shift, strip);
     if (visited != full) {
-      const Slots allowed = run_mask_function<Block>(params, step, strip);
+      const Slots allowed =
+          step.item.packing.heads >= kHeadsForShortMasks
+              ? run_mask_function<Block, kWarpRows / kHeadsForShortMasks>(params, step, strip)
+              : run_mask_function<Block, kWarpRows>(params, step, strip);
       return {{full | (visited & allowed.of_row[0]), full | (visited & allowed.of_row[1])}};
     }
   }

@@ -16,11 +16,13 @@ inline constexpr int kMostStepKeys = 128;
 /// A column of blocks this wide, as a power of two, covers any step.
 inline constexpr int kWholeStepShift = 7;
 inline constexpr int kScheduleThreads = 1024;
-/// A counter a thread, three a warp, and three for the section.
-inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 * 3 + 3) * 4;
+/// A counter a thread, three a warp, and four for the section.
+inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 * 3 + 4) * 4;
 inline constexpr int kJoinThreads = 256;
 /// The columns of a row that one warp joins.
 inline constexpr int kJoinColumns = 128;
+/// With so many heads in a tile, a mask function runs on a quarter of the pairs.
+inline constexpr int kHeadsForShortMasks = 4;
 /// No split of a tile's keys has fewer steps.
 inline constexpr int kLeastSplitSteps = 2;
 /// Splits fill the card at most this many times over.
@@ -235,9 +237,10 @@ struct ScheduleParams {
   u32 section_streams;
   u32 longer_sections;
   i32 step_shift;  // log2 of a step's keys
-  /// A sequence takes `packed` if that makes fewer tiles.
+  /// A sequence takes `packed` if that makes fewer tiles, or as many and it `prefers_packed`.
   Cut single;
   Cut packed;
+  bool prefers_packed;
   Visibility visibility;
   Work work;
   Partials partials;

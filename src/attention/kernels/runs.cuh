@@ -4,7 +4,6 @@
 // their tiles. Run r holds sequence r - 1; the first and the last are padding.
 
 #include "attention/kernels/params.h"
-#include "device/ptx/copy.cuh"
 #include "device/view.cuh"
 #include "device/warp.cuh"
 #include "mask/kernels/range.h"
@@ -15,8 +14,8 @@ namespace sparsetile::attn {
 inline constexpr int kScheduleWarps = kScheduleThreads / device::kWarpThreads;
 
 ST_DEVICE const Cut& cut_for(const ScheduleParams& params, int queries) {
-  return params.packed.tiles(queries) < params.single.tiles(queries) ? params.packed
-                                                                     : params.single;
+  const u32 bound = params.single.tiles(queries) + (params.prefers_packed ? 1 : 0);
+  return params.packed.tiles(queries) < bound ? params.packed : params.single;
 }
 
 /// Of a sequence, for each key head.
@@ -35,7 +34,6 @@ class Runs {
     const mask::DeviceBatch& batch = params_.batch;
     for (int first = 0; first < count_; first += kScheduleThreads) {
       const int run = first + ptx::thread_index();
-      if (run < batch.count && batch.kv_lengths.data != nullptr) prefetch(batch.kv_lengths, run);
       int row = run == 0 ? 0 : batch.queries;
       if (run > 0 && run < count_ - 1) {
         row = mask::read_clamped(batch.q_starts, run - 1, first == 0 ? 0 : rows_[first - 1], row);
@@ -76,11 +74,6 @@ class Runs {
 
  private:
   ST_DEVICE i32* first_tiles() const { return rows_ + count_; }
-
-  ST_DEVICE static void prefetch(const device::View<1>& integers, int index) {
-    const int words = integers.type == device::Scalar::kInt64 ? 2 : 1;
-    ptx::prefetch(device::address_of<const i32>(integers, index * words));
-  }
 
   ST_DEVICE static int running_maximum_in_warp(int value) {
     ST_UNROLL

@@ -10,6 +10,7 @@
 #include "attention/kernels/runs.cuh"
 #include "attention/kernels/splitter.cuh"
 #include "core/arithmetic.h"
+#include "device/ptx/copy.cuh"
 #include "device/ptx/grid.cuh"
 
 namespace sparsetile::attn {
@@ -19,7 +20,9 @@ class Section {
   ST_DEVICE explicit Section(const ScheduleParams& params)
       : params_(params), runs_(params, memory_for_runs(params)) {
     shared().buckets[ptx::thread_index()] = 0;
-    if (ptx::thread_index() == 0) shared().partial_rows = shared().joins = shared().long_rows = 0;
+    if (ptx::thread_index() == 0) {
+      shared().partial_rows = shared().joins = shared().long_tiles = shared().long_rows = 0;
+    }
     const u32 section = ptx::block_index();
     first_stream_ = section * params.section_streams + mask::least(section, params.longer_sections);
     streams_ = params.section_streams + (section < params.longer_sections ? 1 : 0);
@@ -57,6 +60,7 @@ class Section {
     float filler_steps[kScheduleWarps];
     u32 partial_rows;
     u32 joins;
+    u32 long_tiles;
     u32 long_rows;  // the bits of the rows of all tiles that are long enough to split
   };
   static_assert(sizeof(Shared) == kScheduleSharedBytes);
@@ -81,12 +85,16 @@ class Section {
       last_ = describe(index);
       params_.work.store_tile(first_tile() + index, last_);
       counts.add(index, last_.steps);
-      if (splits && is_long(last_.steps)) ptx::atomic_or(&shared().long_rows, last_.rows());
+      if (splits && is_long(last_.steps)) {
+        ptx::atomic_add(&shared().long_tiles, 1);
+        ptx::atomic_or(&shared().long_rows, last_.rows());
+      }
     }
     if (!splits) return {};
     counts.post(shared().steps, shared().filler_steps);
     ptx::sync_block();
-    return {params_, shared().steps, shared().filler_steps, shared().long_rows};
+    return {params_, shared().steps, shared().filler_steps, shared().long_tiles,
+            shared().long_rows};
   }
 
   /// Calls `visit(index, tile, splits)` for this thread's tiles, and waits for the block.
@@ -203,8 +211,17 @@ class Section {
   QueryTile last_{};  // of this thread's tiles, and most often the only one
 };
 
+/// The lengths come from memory while the code before their first use does.
+ST_DEVICE void prefetch_lengths(const mask::DeviceBatch& batch) {
+  const device::View<1>& lengths = batch.kv_lengths;
+  if (lengths.data == nullptr || ptx::thread_index() >= batch.count) return;
+  const int words = lengths.type == device::Scalar::kInt64 ? 2 : 1;
+  ptx::prefetch(device::address_of<const i32>(lengths, ptx::thread_index() * words));
+}
+
 ST_DEVICE void schedule(const ScheduleParams& params) {
   ptx::admit_next_kernel();
+  prefetch_lengths(params.batch);
   Section(params).list_jobs();
 }
 

@@ -5,8 +5,9 @@
 // down. So they never exceed the room that the plan made, and the same call gets the same splits.
 //
 // A short call has one round, in which all splits run at once. More rounds even out the blocks'
-// work, and pay as long as a split's steps far outweigh its results. With many, every fourth tile
-// is cut finer: the sort leaves those splits to the end, where they fill the gaps.
+// work, and pay as long as a split's steps far outweigh its results. With many, a quarter of the
+// tiles is cut finer: the sort leaves those splits to the end, where they fill the gaps. That
+// costs some microseconds, and is left out if the tiles fill their last round anyway.
 
 #include "attention/kernels/runs.cuh"
 #include "device/softmax.cuh"
@@ -14,7 +15,8 @@
 namespace sparsetile::attn {
 
 ST_DEVICE bool is_long(int steps) { return steps >= 2 * kLeastSplitSteps; }
-ST_DEVICE bool is_filler(u32 index) { return index % 4 == 3; }
+/// In runs, so that the heads of a page are still read together.
+ST_DEVICE bool is_filler(u32 index) { return index / 8 % 4 == 3; }
 
 /// The steps of one thread's tiles.
 class StepCounts {
@@ -44,9 +46,9 @@ class Splitter {
   /// Splits nothing.
   Splitter() = default;
 
-  /// Whole warps call it. No long tile has more than `rows` rows.
+  /// Whole warps call it. None of the `long_tiles` has more than `rows` rows.
   ST_DEVICE Splitter(const ScheduleParams& params, const float (&all)[kScheduleWarps],
-                     const float (&fillers)[kScheduleWarps], u32 rows)
+                     const float (&fillers)[kScheduleWarps], u32 long_tiles, u32 rows)
       : most_(params.blocks) {
     const auto total = [](const float(&warps)[kScheduleWarps]) {
       return device::sum_over_lanes<1, device::kWarpThreads>(warps[device::lane_index()]);
@@ -63,10 +65,12 @@ class Splitter {
     const float worthwhile_steps = 8 + split_rows / 4;
     float rounds = mask::least<float>(
         over(mask::least(over(steps, worthwhile_steps), room), blocks), kMostSplitRounds);
-    if (rounds >= kRoundsForFillers) {
+    const float whole_rounds = over(static_cast<float>(long_tiles), blocks);
+    const auto begun_rounds = static_cast<float>(static_cast<int>(whole_rounds + 0.999F));
+    if (rounds >= kRoundsForFillers && whole_rounds < kFullEnough * begun_rounds) {
       filler_weight_ = kFillerWeight;
     } else {
-      rounds = static_cast<float>(mask::most(static_cast<int>(rounds), 1));
+      rounds = static_cast<float>(device::clamp(static_cast<int>(rounds), 1, kMostEvenRounds));
     }
     // The margin outweighs rounding errors, but adds up to less than one row.
     constexpr float kMargin = 1.000002F;
@@ -86,6 +90,8 @@ class Splitter {
   static constexpr int kFillerWeight = 4;
   /// From here on, the other tiles' splits are no longer than a block's fair share.
   static constexpr float kRoundsForFillers = 3.5F;
+  static constexpr int kMostEvenRounds = 4;
+  static constexpr float kFullEnough = 0.9F;
 
   float splits_per_step_ = 0;
   int filler_weight_ = 1;

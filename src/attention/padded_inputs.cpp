@@ -1,4 +1,6 @@
-#include "attention/padded_keys.h"
+#include "attention/padded_inputs.h"
+
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/tensor.h"
@@ -34,20 +36,25 @@ void move_to(Tensor& tensor, void* memory, void* stream) {
 
 }  // namespace
 
-PaddedKeys::PaddedKeys(const Problem& problem, const gpu::DeviceFacts& facts) {
+PaddedInputs::PaddedInputs(const Problem& problem, const gpu::DeviceFacts& facts) {
   const std::int64_t sequences = problem.ragged() ? problem.batch.count : 1;
   if (problem.paged() || !facts.is_hopper() ||
       problem.queries() * problem.group_heads() < kRowsWorthACopy * sequences ||
       problem.keys() > kMostCopiedKeysPerQuery * problem.queries()) {
     return;
   }
+  q_bytes_ = padded_bytes(problem.q);
   k_bytes_ = padded_bytes(problem.k);
   v_bytes_ = padded_bytes(problem.v);
 }
 
-void PaddedKeys::place(Problem& problem, void* memory, void* stream) const {
-  if (k_bytes_ != 0) move_to(problem.k, memory, stream);
-  if (v_bytes_ != 0) move_to(problem.v, static_cast<std::byte*>(memory) + k_bytes_, stream);
+void PaddedInputs::place(Problem& problem, void* memory, void* stream) const {
+  auto* next = static_cast<std::byte*>(memory);
+  for (const auto& [tensor, bytes] :
+       {std::pair{&problem.q, q_bytes_}, {&problem.k, k_bytes_}, {&problem.v, v_bytes_}}) {
+    if (bytes != 0) move_to(*tensor, next, stream);
+    next += bytes;
+  }
 }
 
 }  // namespace sparsetile::attn
