@@ -43,6 +43,9 @@ Keys keys_of(const Scoring& scoring, const gpu::DeviceFacts& facts) {
   keys.reused = !scoring.block_table || scoring.rows() > 8 * scoring.block_table->shape[0];
   keys.pages = static_cast<i32>(layout.pages);
   if (scoring.block_table) keys.page_size = device::Divisor::of(layout.page_size);
+  if (!keys.reused && keys.vectors.access > 1 && scoring.rows() <= scoring_rows(facts)) {
+    keys.cold_sequences = static_cast<i32>(scoring.block_table->shape[0]);
+  }
   keys.box_rows = key_box_rows(scoring, facts);
   if (keys.box_rows > 0) {
     keys.map = gpu::make_tensor_map(
@@ -120,6 +123,11 @@ class ScoreLauncher {
   ScoreParams params_;
 };
 
+Selector selector_for(const SelectionPlan& plan, bool packed) {
+  if (!packed) return Selector::kAnyScores;
+  return plan.alone ? Selector::kPackedAlone : Selector::kPacked;
+}
+
 class SelectLauncher {
  public:
   SelectLauncher(const SelectionPlan& plan, const Tensor& picks, bool packed,
@@ -127,12 +135,14 @@ class SelectLauncher {
       : plan_(plan),
         picks_(picks),
         context_(context),
-        kernel_(gpu::load_kernel(selection_kernel(packed), picks.device.index)) {}
+        kernel_(
+            gpu::load_kernel(selection_kernel(selector_for(plan, packed)), picks.device.index)) {}
 
   /// To be zeroed before each launch; null when blocks share no rows.
   Meeting* meetings() const { return shared<Meeting>(plan_.meetings_at); }
 
-  void launch(const Rows& rows, const Scores& scores) const {
+  /// `after_scoring` lets the kernel start before the scores are ready.
+  void launch(const Rows& rows, const Scores& scores, bool after_scoring) const {
     const SelectParams params{.rows = rows,
                               .scores = scores,
                               .picks = gpu::make_view<3>(picks_),
@@ -141,10 +151,10 @@ class SelectLauncher {
                               .count = static_cast<i32>(picks_.shape[2]),
                               .parts = plan_.parts,
                               .capacity = plan_.capacity,
-                              .bitmap_words = plan_.bitmap_words,
                               .samples = plan_.samples};
-    gpu::launch(kernel_, {std::int64_t{rows.count} * plan_.parts, plan_.shared_bytes}, &params,
-                context_.stream);
+    gpu::launch(kernel_,
+                {std::int64_t{rows.count} * plan_.parts, plan_.shared_bytes, after_scoring},
+                &params, context_.stream);
   }
 
  private:
@@ -215,7 +225,7 @@ void run_on_gpu(const TopKProblem& problem, const Context& context) {
   if (selector.meetings() != nullptr) {
     gpu::zero_words(selector.meetings(), all.count * sizeof(Meeting) / 4, context.stream);
   }
-  selector.launch(all, {gpu::make_view<3>(scores), 0});
+  selector.launch(all, {gpu::make_view<3>(scores), 0}, false);
 }
 
 void run_on_gpu(const SelectProblem& problem, const Context& context) {
@@ -230,7 +240,7 @@ void run_on_gpu(const SelectProblem& problem, const Context& context) {
   for_each_run(all, plan.launch_rows, [&](const Rows& rows) {
     const Scores scores{scratch, -rows.first * plan.pitch};
     scorer.launch(rows, scores, selector.meetings(), context.stream);
-    selector.launch(rows, scores);
+    selector.launch(rows, scores, true);
   });
 }
 

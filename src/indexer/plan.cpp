@@ -17,15 +17,11 @@ constexpr std::size_t kWorkspaceAlignment = 256;
 
 constexpr int kColumnsPerSample = 64;
 constexpr int kMaxCapacity = 24576;
-constexpr int kMaxBitmapWords = 4096;
-/// Sharing a row costs a few trips to memory, in which a block could read this many scores.
-constexpr int kMinColumnsSaved = 49152;
 constexpr int kMaxSharedRows = 64;
 /// The scratch that is kept for the lists of shared rows.
 constexpr std::size_t kListBytes = std::size_t{16} << 20;
 constexpr std::int64_t kPitchMultiple = 32;
 
-static_assert(kMaxSharedRows * (kMaxCapacity + 64) * sizeof(Candidate) <= kListBytes);
 static_assert(kMaxColumns == 1 << kPositionBits);
 
 template <int kSlabs>
@@ -48,7 +44,7 @@ void check_count(std::string_view operation, std::string_view name, std::int64_t
 
 /// Room for the candidates of the longest window, unless their number is far above its mean.
 int capacity_for(int k, int samples, int columns, int room) {
-  if (columns <= 2 * kSampleMultiple) return std::max(columns, 1);
+  if (columns <= kShortColumns) return samples / 2;
   const auto plus_margin = [](double mean) {
     return mean + kSampleDeviations * (std::sqrt(mean) + 1);
   };
@@ -61,28 +57,36 @@ SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std
                              std::int64_t pitch, const gpu::DeviceFacts& facts) {
   SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows), .pitch = pitch};
   const auto length = static_cast<int>(columns);
-  plan.bitmap_words = std::min(round_up(ceil_div(length, 32), 4), kMaxBitmapWords);
-  const auto fixed_bytes =
-      static_cast<int>(sizeof(SelectStorage) + plan.bitmap_words * sizeof(u32));
+  constexpr int kFixedBytes = sizeof(SelectStorage);
   constexpr int kRoomMultiple = kSampleMultiple / 2;
-  const int room = std::min(
-      (facts.shared_bytes - fixed_bytes) / int{sizeof(Candidate)} / kRoomMultiple * kRoomMultiple,
-      kMaxCapacity);
+  const int fitting = (facts.shared_bytes - kFixedBytes) / int{sizeof(Candidate)};
+  const int room = std::min(fitting / kRoomMultiple * kRoomMultiple, kMaxCapacity);
   plan.samples =
       std::clamp(round_up(length / kColumnsPerSample, kSampleMultiple), kSampleMultiple, 2 * room);
   plan.capacity = round_up(capacity_for(static_cast<int>(k), plan.samples, length, room), 4);
-  plan.shared_bytes = fixed_bytes + plan.capacity * int{sizeof(Candidate)};
+  plan.shared_bytes = kFixedBytes + plan.capacity * int{sizeof(Candidate)};
+  // Blocks that start early would pair up on the multiprocessors that are free first.
+  plan.alone = launch_rows <= facts.multiprocessors;
+  if (plan.alone) {
+    plan.shared_bytes = std::max(plan.shared_bytes, facts.shared_bytes / 2);
+  }
   plan.workspace_bytes = launch_rows * pitch * sizeof(float);
 
-  const std::int64_t parts = std::min(facts.multiprocessors / launch_rows,
-                                      columns / std::max(kBlockColumns, plan.samples));
-  if (parts < 2 || columns - columns / parts < kMinColumnsSaved || launch_rows > kMaxSharedRows) {
-    return plan;
-  }
-  plan.parts = static_cast<int>(std::min<std::int64_t>(parts, kMaxParts - 1));
-  plan.meetings_at = round_up(plan.workspace_bytes, kWorkspaceAlignment);
-  plan.lists_at = round_up(plan.meetings_at + launch_rows * sizeof(Meeting), kWorkspaceAlignment);
-  plan.workspace_bytes = plan.lists_at + launch_rows * plan.capacity * sizeof(Candidate);
+  if (length < kMinSharedColumns || launch_rows > kMaxSharedRows) return plan;
+  const std::size_t meetings_at = round_up(plan.workspace_bytes, kWorkspaceAlignment);
+  const std::size_t lists_at =
+      round_up(meetings_at + launch_rows * sizeof(Meeting), kWorkspaceAlignment);
+  const std::size_t part_bytes = launch_rows * plan.capacity * sizeof(Candidate);
+  const auto with_room =
+      static_cast<std::int64_t>((plan.workspace_bytes + kListBytes - lists_at) / part_bytes);
+  const std::int64_t parts =
+      std::min({facts.multiprocessors / launch_rows, with_room, std::int64_t{kMaxParts},
+                columns / std::max(kBlockColumns, plan.samples)});
+  if (parts < 2) return plan;
+  plan.parts = static_cast<int>(parts);
+  plan.meetings_at = meetings_at;
+  plan.lists_at = lists_at;
+  plan.workspace_bytes = lists_at + parts * part_bytes;
   return plan;
 }
 

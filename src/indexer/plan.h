@@ -48,8 +48,9 @@ struct SelectionPlan {
   /// The most rows of one launch.
   int launch_rows = 0;
   int parts = 1;
+  /// Whether each block has a multiprocessor to itself.
+  bool alone = false;
   int capacity = 0;
-  int bitmap_words = 0;
   int samples = 0;
   int shared_bytes = 0;
   /// Between two rows of scratch scores, which come first in the workspace.
@@ -65,7 +66,14 @@ SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& fa
 
 const gpu::KernelSpec& scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts);
 const gpu::KernelSpec& filling_kernel();
-/// `packed` is for contiguous float32 scores.
-const gpu::KernelSpec& selection_kernel(bool packed);
+
+enum class Selector : std::uint8_t {
+  kAnyScores,
+  /// Contiguous float32 scores.
+  kPacked,
+  /// The same, where each block has a multiprocessor to itself.
+  kPackedAlone,
+};
+const gpu::KernelSpec& selection_kernel(Selector selector);
 
 }  // namespace sparsetile::indexer

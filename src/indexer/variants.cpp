@@ -10,8 +10,6 @@
 namespace sparsetile::indexer {
 namespace {
 
-constexpr int kSelectResidentBlocks = 2;
-
 gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts) {
   const char* type = variant.dtype == DType::kFloat8E4M3 ? "kFloat8E4M3"
                      : variant.dtype == DType::kBFloat16 ? "kBFloat16"
@@ -29,13 +27,13 @@ gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFac
           "indexer::ScoreParams", kPortableWarps * 32};
 }
 
-gpu::KernelSpec make_selection_kernel(bool packed) {
+gpu::KernelSpec make_selection_kernel(bool packed, bool alone) {
   return {"top_k",
           "indexer/kernels/select.cuh",
-          fmt::format("indexer::select_top<{}>", packed),
+          fmt::format("indexer::select_top<{}, {}>", packed, alone),
           "indexer::SelectParams",
           kSelectThreads,
-          kSelectResidentBlocks};
+          alone ? 1 : 2};
 }
 
 }  // namespace
@@ -56,18 +54,21 @@ const gpu::KernelSpec& filling_kernel() {
   return spec;
 }
 
-const gpu::KernelSpec& selection_kernel(bool packed) {
-  static const gpu::KernelSpec specs[] = {make_selection_kernel(false),
-                                          make_selection_kernel(true)};
-  return specs[packed ? 1 : 0];
+const gpu::KernelSpec& selection_kernel(Selector selector) {
+  static const gpu::KernelSpec specs[] = {make_selection_kernel(false, false),
+                                          make_selection_kernel(true, false),
+                                          make_selection_kernel(true, true)};
+  return specs[static_cast<int>(selector)];
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
   const gpu::DeviceFacts facts{architecture, 1, gpu::shared_bytes_of(architecture)};
   return {scoring_kernel({DType::kFloat8E4M3, 1, 64}, facts),
           scoring_kernel({DType::kFloat8E4M3, 1, 32}, facts),
-          scoring_kernel({DType::kBFloat16, 2, 64}, facts), filling_kernel(),
-          selection_kernel(true)};
+          scoring_kernel({DType::kBFloat16, 2, 64}, facts),
+          filling_kernel(),
+          selection_kernel(Selector::kPacked),
+          selection_kernel(Selector::kPackedAlone)};
 }
 
 }  // namespace sparsetile::indexer

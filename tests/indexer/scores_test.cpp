@@ -100,6 +100,12 @@ TEST_P(Indexer, LongRowsGoRoundTheRingOfKeys) {
   expect_right({.queries = 7, .heads = 33, .columns = columns / 2 + 1, .top_k = 2049});
 }
 
+TEST_P(Indexer, EveryBlockScoresWholeStagesForManyQueries) {
+  for (const std::int64_t heads : {32, 64, 128}) {
+    expect_right({.queries = 2 * 128 / heads + 1, .heads = heads, .columns = 64 * 6 * processors()});
+  }
+}
+
 TEST_P(Indexer, MoreRowsThanOneLaunchTakes) {
   for (const KeyForm form : {KeyForm::kPaged, KeyForm::kRagged}) {
     // Empty windows keep it quick.

@@ -85,6 +85,13 @@ TEST_P(TopK, TiesGoToTheLowerPosition) {
   expect_right(20000, 2048, [](std::int64_t i) { return i % 9 == 0 ? 1.0F : -1.0F / (i + 1); });
 }
 
+TEST_P(TopK, TheCutFallsAmongAFewTies) {
+  for (const std::int64_t ties : {2, 31, 32, 33}) {
+    expect_right(6000, 20 * ties + 1,
+                 [=](std::int64_t i) { return static_cast<float>(i * 7919 % 6000 / ties); });
+  }
+}
+
 TEST_P(TopK, NaNAndMinusInfinityAreNeverPicked) {
   expect_right(20000, 100, [](std::int64_t i) { return i % 2 == 0 ? kNaN : -kInfinity; });
   expect_right(20000, 100, [](std::int64_t i) { return i % 400 == 7 ? Float::lowest() : kNaN; });

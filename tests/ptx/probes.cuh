@@ -12,6 +12,7 @@
 #include "device/ptx/matrix.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/pairs.cuh"
+#include "device/ptx/reduce.cuh"
 #include "device/ptx/signal.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_fp8.cuh"
@@ -33,11 +34,11 @@ ST_DEVICE void copy_words(u32* target, const u32* source, int words, int threads
   ptx::sync_block();
 }
 
-/// 64 threads a block, each with a word in and six out.
+/// 64 threads a block, each with a word in and seven out.
 ST_DEVICE void warps(const Params& params) {
   const int thread = ptx::block_index() * 64 + ptx::thread_index();
   const u32 value = params.in[thread];
-  u32* out = params.out + thread * 6;
+  u32* out = params.out + thread * 7;
   out[0] = ptx::block_count();
   out[1] = ptx::shuffle(value, static_cast<int>(value % 32));
   out[2] = ptx::shuffle_xor(value, 5);
@@ -46,6 +47,7 @@ ST_DEVICE void warps(const Params& params) {
   ptx::sync_warp();
   out[4] = shared_words()[ptx::thread_index() ^ 31];
   out[5] = shared_at(0) % 1024;
+  out[6] = ptx::warp_sum(value);
 }
 
 /// Three warpgroups, of which the last leaves early. The others have a word in and three out.

@@ -20,10 +20,11 @@ TEST_F(PtxThreads, ShufflesAndBallotsStayWithinAWarp) {
     const int first = thread / 32 * 32;
     u32 odd = 0;
     for (int lane = 0; lane < 32; ++lane) odd |= in[first + lane] % 2 << lane;
-    expected.insert(expected.end(), {kBlocks, in[first + in[thread] % 32], in[thread ^ 5], odd,
-                                     in[thread ^ 31], 0});
+    expected.insert(expected.end(),
+                    {kBlocks, in[first + in[thread] % 32], in[thread ^ 5], odd, in[thread ^ 31], 0,
+                     std::accumulate(&in[first], &in[first] + 32, 0U)});
   }
-  EXPECT_EQ(run(kernel("warps"), {kBlocks, 256}, in, kBlocks * 64 * 6), expected);
+  EXPECT_EQ(run(kernel("warps"), {kBlocks, 256}, in, kBlocks * 64 * 7), expected);
 }
 
 TEST_F(PtxThreads, NamedBarriersJoinWarpgroupsThatTookRegisters) {

@@ -70,7 +70,7 @@ inline std::vector<gpu::KernelSpec> test_kernels(int architecture) {
   for (const indexer::Variant& variant : kIndexerVariants) {
     add({indexer::scoring_kernel(variant, {architecture, 1, gpu::shared_bytes_of(architecture)})});
   }
-  add({indexer::selection_kernel(false)});
+  add({indexer::selection_kernel(indexer::Selector::kAnyScores)});
   add(indexer::tuned_kernels(architecture));
   add(attn::kernels(architecture));
   add(merge::tuned_kernels());

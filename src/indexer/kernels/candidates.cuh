@@ -1,89 +1,20 @@
 #pragma once
 
-// A row of scores, and the list of those that may be picked. Both have `for_each(range, use)`, in
-// which the block's threads call `use(key, position)` for at least the positions in `range`.
+// Lists the scores of a row that may be picked, in the order of their positions.
 
-#include "indexer/kernels/radix.cuh"
+#include "core/arithmetic.h"
+#include "device/slab.cuh"
+#include "indexer/kernels/score_row.cuh"
 
 namespace sparsetile::indexer {
 
-/// With kPacked, the scores are contiguous float32.
-template <bool kPacked>
-class ScoreRow {
- public:
-  ST_DEVICE ScoreRow(const Scores& scores, const Place& place, const Window& window)
-      : window(window) {
-    const device::View<3>& view = scores.view;
-    const int bytes = kPacked || view.type == device::Scalar::kFloat32 ? 4 : 2;
-    row_ = {static_cast<u8*>(view.data) + offset_of(scores, place) * bytes,
-            {view.strides[2]},
-            view.type};
-  }
-
-  /// `column + ahead`, where `ahead` is a constant that can go into the instruction.
-  ST_DEVICE float at(i32 column, int ahead = 0) const {
-    if constexpr (kPacked) return (static_cast<const float*>(row_.data) + column)[ahead];
-    return device::load_float(row_, column + ahead);
-  }
-
-  ST_DEVICE float at_or_lowest(i32 column, int ahead = 0) const {
-    return window.holds(column + ahead) ? at(column, ahead)
-                                        : ptx::bits_to_float(kMinusInfinityBits);
-  }
-
-  /// Where this warp starts in the row's `part`th part.
-  ST_DEVICE i32 warp_start(i32 part) const {
-    return (window.start & -device::kWarpThreads) + part * kBlockColumns +
-           device::warp_index() * kWarpColumns;
-  }
-
-  /// Bit `i` tells whether column `first + 32 * i + lane` reaches `floor`.
-  ST_DEVICE u32 reaching(i32 first, float floor) const {
-    constexpr int kLanes = device::kWarpThreads;
-    const i32 column = first + device::lane_index();
-    u32 bits = 0;
-    if (kPacked && first >= window.start && first + kWarpColumns <= window.end) {
-      ST_UNROLL
-      for (int i = 0; i < 32; ++i) bits |= at(column, i * kLanes) >= floor ? 1U << i : 0;
-      return bits;
-    }
-    constexpr int kBatch = 8;
-    ST_NO_UNROLL
-    for (int batch = 0; batch < 32 && first + batch * kLanes < window.end; batch += kBatch) {
-      u32 more = 0;
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        more |= at_or_lowest(column + batch * kLanes, i * kLanes) >= floor ? 1U << i : 0;
-      }
-      bits |= more << batch;
-    }
-    return bits;
-  }
-
-  template <class Use>
-  ST_DEVICE void for_each(const Window& range, const Use& use) const {
-    constexpr int kBatch = 8;
-    ST_NO_UNROLL
-    for (i32 first = range.start + ptx::thread_index(); first < range.end;
-         first += kBatch * kSelectThreads) {
-      float scores[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) scores[i] = at_or_lowest(first, i * kSelectThreads);
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) use(key_of(scores[i]), first + i * kSelectThreads);
-    }
-  }
-
-  Window window;
-
- private:
-  device::View<1> row_;
-};
-
-/// Lies in shared memory. A thread always reads the same runs of four.
+/// Lies in shared memory. In `for_each` a thread always reads the same runs of four.
 struct CandidateList {
+  static constexpr int kBatch = 3;
+
   u32* keys;
   i32* positions;
+  /// It goes past the capacity when they do not fit.
   i32 count = 0;
 
   /// Fills the last run with candidates that lose to all others.
@@ -96,8 +27,14 @@ struct CandidateList {
     }
   }
 
+  ST_DEVICE i32 size() const { return count; }
+
+  ST_DEVICE Candidate at(i32 index) const {
+    return index < count ? Candidate{keys[index], positions[index]} : Candidate{};
+  }
+
   template <class Use>
-  ST_DEVICE void for_each(const Window& /*range*/, const Use& use) const {
+  ST_DEVICE void for_each(const Use& use) const {
     ST_NO_UNROLL
     for (i32 first = 4 * ptx::thread_index(); first < count; first += 4 * kSelectThreads) {
       const device::Words4 four_keys = *reinterpret_cast<const device::Words4*>(keys + first);
@@ -116,128 +53,240 @@ ST_DEVICE i32 sample_rank(i32 k, i32 samples, i32 length) {
   return static_cast<i32>(mean + kSampleDeviations * (ptx::exp2(ptx::log2(mean) / 2) + 1));
 }
 
-/// The key of the `rank`th score of an evenly spread sample, or a little less. The sample lies in
-/// `keys`.
+/// Writes the keys of an evenly spread sample, four for each thread and kSampleMultiple.
 template <class Row>
-ST_DEVICE u32 sample_floor(SelectStorage& storage, const Row& row, u32* keys, i32 samples,
-                           i32 rank) {
-  constexpr int kBatch = kSampleMultiple / kSelectThreads;
-  const i32 first_run = row.window.start / kSampleRun;
+ST_DEVICE void take_sample(const Row& row, device::Words4* sample, i32 samples) {
+  static_assert(kSampleMultiple == 4 * kSelectThreads && kSampleRun == 8);
+  const i32 first = row.window.start - (row.window.start - row.origin) % kSampleRun;
   const float spacing =
       static_cast<float>(row.window.length()) * ptx::reciprocal(static_cast<float>(samples));
-  const auto thread = static_cast<u32>(ptx::thread_index());
   ST_NO_UNROLL
-  for (u32 first = thread; first < static_cast<u32>(samples); first += kSampleMultiple) {
-    const float first_place = (static_cast<float>(first >> kSampleRunBits) + 0.5F) * spacing;
+  for (u32 four = ptx::thread_index(); four < static_cast<u32>(samples) / 4;
+       four += kSelectThreads) {
+    const auto run = static_cast<i32>((static_cast<float>(four / 2) + 0.5F) * spacing);
+    const i32 column = first + run * kSampleRun + static_cast<i32>(four % 2 * 4);
+    float scores[4];
+    if (row.has_fours(column, 4)) {
+      row.load_four(scores, column);
+    } else {
+      ST_UNROLL
+      for (int i = 0; i < 4; ++i) scores[i] = row.score_or_lowest(column, i);
+    }
+    sample[four] = {{key_of(scores[0]), key_of(scores[1]), key_of(scores[2]), key_of(scores[3])}};
+  }
+}
+
+/// The key of the sample's `rank`th score, or a little less.
+ST_DEVICE u32 find_floor(SelectStorage& storage, const device::Words4* sample, i32 samples,
+                         u32 rank) {
+  const auto for_each = [&](const auto& use) {
+    ST_NO_UNROLL
+    for (i32 four = ptx::thread_index(); four < samples / 4; four += kSelectThreads) {
+      const device::Words4 keys = sample[four];
+      ST_UNROLL
+      for (int i = 0; i < 4; ++i) use(keys.word[i]);
+    }
+  };
+  const auto is_close = [&](const Cut& cut) { return cut.within - cut.wanted <= rank / 16; };
+  return most(find_cut(storage, {0, 32}, rank, for_each, is_close).span.low, kLowestKey);
+}
+
+/// A warp's kWarpColumns scores. Each load of eight lanes is a line of memory, so those lanes hold
+/// 256 columns between them, four of each 32 in each.
+class WarpScores {
+ public:
+  /// Starts the loads of this warp's part of the block's columns from `first` on.
+  template <class Row>
+  ST_DEVICE void load(const Row& row, i32 first) {
+    if (!row.has_fours(warp_start(first), kWarpColumns)) return device::clear(scores_);
+    const auto thread = static_cast<u32>(ptx::thread_index());
+    const i32 column = first + static_cast<i32>(thread / 8 * 256 + thread % 8 * 4);
+    ST_UNROLL
+    for (int i = 0; i < 8; ++i) row.load_four(scores_ + 4 * i, column, 32 * i);
+  }
+
+  /// After `load`: bit `i` tells whether column `first + 32 * thread + i` reaches `floor`.
+  template <class Row>
+  ST_DEVICE u32 reaching(const Row& row, i32 first, float floor) const {
+    if (!row.has_fours(warp_start(first), kWarpColumns))
+      return reaching_one_by_one(row, warp_start(first), floor);
+    // Multiply-adds gather the bits, as they issue at twice the rate of integer instructions.
+    float halves[2] = {0x1p23F, 0x1p23F};
+    ST_UNROLL
+    for (int i = 0; i < 32; ++i) {
+      halves[i / 16] = ptx::fma(scores_[i] >= floor ? 1.0F : 0.0F, static_cast<float>(1 << i % 16),
+                                halves[i / 16]);
+    }
+    const u32 bits = (ptx::float_to_bits(halves[0]) & 0xFFFF) | ptx::float_to_bits(halves[1]) << 16;
+    return swap_nibbles<1, 0x0F0F0F0F>(
+        swap_nibbles<2, 0x00FF00FF>(swap_nibbles<4, 0x0000FFFF>(bits)));
+  }
+
+ private:
+  ST_DEVICE static i32 warp_start(i32 first) { return first + device::warp_index() * kWarpColumns; }
+
+  /// For the ends of a window, and for scores that are not packed.
+  template <class Row>
+  ST_DEVICE static u32 reaching_one_by_one(const Row& row, i32 first, float floor) {
+    constexpr int kLanes = device::kWarpThreads;
+    constexpr int kBatch = 16;
+    const int lane = device::lane_index();
+    u32 bits = 0;
+    ST_NO_UNROLL
+    for (int word = 0; word < kLanes && first + word * kLanes < row.window.end; word += kBatch) {
+      float scores[kBatch];
+      ST_UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        scores[i] = row.score_or_lowest(first + word * kLanes + lane, i * kLanes);
+      ST_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 lanes = ptx::ballot(scores[i] >= floor);
+        if (lane - word == i) bits = lanes;
+      }
+    }
+    return bits;
+  }
+
+  /// One of the three steps that transpose eight lanes' eight nibbles.
+  template <int kLanesApart, u32 kLowerPlaces>
+  ST_DEVICE static u32 swap_nibbles(u32 bits) {
+    const u32 other = ptx::shuffle_xor(bits, kLanesApart);
+    const bool is_upper = (ptx::thread_index() & kLanesApart) != 0;
+    const u32 kept = is_upper ? ~kLowerPlaces : kLowerPlaces;
+    return (bits & kept) |
+           ((is_upper ? other >> 4 * kLanesApart : other << 4 * kLanesApart) & ~kept);
+  }
+
+  float scores_[32];
+};
+
+/// A warp fills in the keys of the candidates from `begin` to `end`, and gives the bits that they
+/// set in `key - floor`. Reading these few again, from the cache, costs less than keeping every
+/// score.
+template <class Row>
+ST_DEVICE u32 fetch_keys(const Row& row, const CandidateList& list, i32 begin, i32 end, u32 floor) {
+  constexpr int kLanes = device::kWarpThreads;
+  constexpr int kBatch = 4;
+  u32 spread = 0;
+  ST_NO_UNROLL
+  for (i32 first = begin + device::lane_index(); first < end; first += kBatch * kLanes) {
     float scores[kBatch];
     ST_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      constexpr int kRunsAtOnce = kSelectThreads / kSampleRun;
-      const auto run = static_cast<i32>(ptx::fma(i * kRunsAtOnce, spacing, first_place));
-      scores[i] = row.at_or_lowest((first_run + run) * kSampleRun + thread % kSampleRun);
+      scores[i] = row.score(list.positions[least(first + i * kLanes, end - 1)]);
     }
     ST_UNROLL
-    for (int i = 0; i < kBatch; ++i) keys[first + i * kSelectThreads] = key_of(scores[i]);
-  }
-  const Cut cut = find_cut(storage, {0, 32}, rank, rank / 16, [&](const auto& use) {
-    ST_NO_UNROLL
-    for (u32 first = thread; first < static_cast<u32>(samples); first += kSampleMultiple) {
-      u32 batch[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) batch[i] = keys[first + i * kSelectThreads];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) use(batch[i]);
+    for (int i = 0; i < kBatch; ++i) {
+      const u32 key = key_of(scores[i]);
+      if (first + i * kLanes < end) list.keys[first + i * kLanes] = key;
+      spread |= key - floor;
     }
-  });
-  return most(cut.bound, kLowestKey);
+  }
+  return spread;
 }
 
-/// Lists the scores from `floor` up in this block's part of the row. `storage.candidates` goes on
-/// past `capacity` when they do not fit.
-template <class Row>
-ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, u32 floor, i32 part,
-                               i32 parts, const CandidateList& list, i32 capacity) {
-  constexpr int kLanes = device::kWarpThreads;
-  const int lane = device::lane_index();
+/// Asks for the round of kBlockColumns from `first` on ahead of its use: into registers, or else
+/// into L2.
+template <bool kLoadsAhead, class Row>
+ST_DEVICE void ask_for_round(const Row& row, i32 first, WarpScores& scores) {
+  if constexpr (kLoadsAhead) {
+    scores.load(row, first);
+  } else {
+    row.prefetch(first + 32 * ptx::thread_index());
+  }
+}
+
+/// Lists the scores from `floor` up, a round of `part` at a time. The first has been asked for.
+template <bool kLoadsAhead, class Row>
+ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, const Window& part,
+                               WarpScores& scores, u32 floor, CandidateList& list, i32 capacity) {
   u32 spread = 0;
+  int turn = 0;
   ST_NO_UNROLL
-  for (i32 first = row.warp_start(part); first < row.window.end; first += parts * kBlockColumns) {
-    u32 bits = row.reaching(first, score_of(floor));
+  for (i32 first = part.start; first < part.end; first += kBlockColumns, turn ^= 1) {
+    const i32 next = first + kBlockColumns;
+    if constexpr (!kLoadsAhead) scores.load(row, first);
+    u32 bits = scores.reaching(row, first, score_of(floor));
+    if (next < part.end) ask_for_round<kLoadsAhead>(row, next, scores);
     const auto mine = static_cast<u32>(ptx::count_bits(bits));
     const u32 up_to_mine = device::warp_inclusive_sum(mine);
-    const u32 total = ptx::shuffle(up_to_mine, kLanes - 1);
-    const u32 begin = device::uniform(lane == 0 ? ptx::atomic_add(&storage.candidates, total) : 0);
-    if (begin + total > static_cast<u32>(capacity)) break;
+    const device::BlockSum sum = sum_warps(storage.counts[turn], up_to_mine);
+    const auto begin = static_cast<i32>(list.count + sum.before);
+    list.count += static_cast<i32>(sum.total);
+    if (list.count > capacity) return;
+    i32* place = list.positions + (begin + up_to_mine - mine);
     ST_NO_UNROLL
-    for (i32* next = list.positions + (begin + up_to_mine - mine); bits != 0; bits &= bits - 1) {
-      *next++ = first + lane + ptx::lowest_bit(bits) * kLanes;
+    for (const i32 column = first + 32 * ptx::thread_index(); bits != 0; bits &= bits - 1) {
+      // A float's exponent finds the bit sooner than the instructions that count do.
+      *place++ = column - 127 +
+                 static_cast<i32>(ptx::float_to_bits(static_cast<float>(bits & -bits)) >> 23);
     }
     ptx::sync_warp();
-    // Reading the few candidates again, from the cache, costs less than keeping every score.
-    constexpr int kBatch = 4;
-    ST_NO_UNROLL
-    for (u32 entry = lane; entry < total; entry += kBatch * kLanes) {
-      const auto place = [&](int i) { return begin + least<u32>(entry + i * kLanes, total - 1); };
-      float scores[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) scores[i] = row.at(list.positions[place(i)]);
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const u32 key = key_of(scores[i]);
-        if (entry + i * kLanes < total) list.keys[place(i)] = key;
-        spread |= key - floor;
-      }
-    }
+    const auto in_warp = static_cast<i32>(ptx::shuffle(up_to_mine, device::kWarpThreads - 1));
+    spread |= fetch_keys(row, list, begin, begin + in_warp, floor);
   }
   ptx::atomic_or(&storage.spread, spread);
+  ptx::sync_block();
 }
 
-/// Joins the list to those of the row's other blocks. Gives false in all but the last to come,
-/// whose list then holds them all.
-ST_DEVICE bool join_lists(const SelectParams& params, SelectStorage& storage, i32 row,
-                          const CandidateList& list) {
-  Meeting& meeting = params.meetings[row];
-  Candidate* joint = params.lists + static_cast<i64>(row) * params.capacity;
-  const auto capacity = static_cast<u32>(params.capacity);
-  const u32 mine = storage.candidates;
-  if (ptx::thread_index() == 0) {
-    storage.joint_begin = ptx::atomic_add(&meeting.candidates, mine);
-    ptx::atomic_or(&meeting.spread, storage.spread);
-  }
-  ptx::sync_block();
-  const u32 begin = storage.joint_begin;
+/// Hands the list to the last of the row's blocks to come. Gives false in the others, and
+/// leaves that one with all their lists, end to end.
+ST_DEVICE bool join_lists(const SelectParams& params, SelectStorage& storage, CandidateList& list) {
+  const i32 parts = storage.parts;
+  const i32 first_block = storage.row * params.parts;
+  const i32 part = ptx::block_index() - first_block;
+  Meeting& meeting = params.meetings[storage.row];
+  const auto list_of = [&](i32 other) {
+    return params.lists + (first_block + other) * params.capacity;
+  };
+  Candidate* own = list_of(part);
   ST_NO_UNROLL
-  for (u32 i = ptx::thread_index(); i < mine && begin + mine <= capacity; i += kSelectThreads) {
-    joint[begin + i] = {list.keys[i], list.positions[i]};
+  for (i32 i = ptx::thread_index(); i < list.count && list.count <= params.capacity;
+       i += kSelectThreads) {
+    own[i] = list.at(i);
   }
+  if (ptx::thread_index() == 0)
+    meeting.parts[part] = {static_cast<u32>(list.count), storage.spread};
   ptx::sync_block();
   bool last = false;
   if (ptx::thread_index() == 0) {
-    // The arrivals carry the count too, which saves the last block a trip to memory.
-    const u32 arrival = mine * kMaxParts + 1;
     ptx::fence_device();
-    const u32 arrivals = ptx::atomic_add(&meeting.arrivals, arrival) + arrival;
-    last = arrivals % kMaxParts == static_cast<u32>(params.parts);
+    last = ptx::atomic_add(&meeting.arrivals, 1) + 1 == static_cast<u32>(parts);
     if (last) ptx::fence_device();
-    storage.candidates = arrivals / kMaxParts;
   }
   if (!ptx::sync_threads_any(1, kSelectThreads, last)) return false;
-  const u32 count = storage.candidates <= capacity ? storage.candidates : 0;
-  const u32 spread = meeting.spread;
-  constexpr int kBatch = 4608 / kSelectThreads;
+
+  const int lane = device::lane_index();
+  const ListSummary summary = lane < parts ? meeting.parts[lane] : ListSummary{};
+  const u32 up_to_mine = device::warp_inclusive_sum(summary.count);
+  list.count = static_cast<i32>(ptx::shuffle(up_to_mine, device::kWarpThreads - 1));
+  if (list.count > params.capacity) return true;
+  if (device::warp_index() == 0) ptx::atomic_or(&storage.spread, summary.spread);
+  // A pair of warps copies a list.
+  constexpr int kPairThreads = 2 * device::kWarpThreads;
+  constexpr int kBatch = 10;
   ST_NO_UNROLL
-  for (u32 first = ptx::thread_index(); first < count; first += kBatch * kSelectThreads) {
-    Candidate batch[kBatch];
-    ST_UNROLL
-    for (int i = 0; i < kBatch; ++i) batch[i] = joint[least(first + i * kSelectThreads, count - 1)];
-    ST_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kSelectThreads >= count) continue;
-      list.keys[first + i * kSelectThreads] = batch[i].key;
-      list.positions[first + i * kSelectThreads] = batch[i].position;
+  for (i32 other = device::warp_index() / 2; other < parts;
+       other += kSelectThreads / kPairThreads) {
+    const u32 count = ptx::shuffle(summary.count, other);
+    const u32 begin = ptx::shuffle(up_to_mine, other) - count;
+    const Candidate* source = list_of(other);
+    ST_NO_UNROLL
+    for (u32 first = ptx::thread_index() % kPairThreads; first < count;
+         first += kBatch * kPairThreads) {
+      Candidate batch[kBatch] = {};
+      ST_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kPairThreads < count) batch[i] = (source + first)[i * kPairThreads];
+      }
+      ST_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kPairThreads >= count) continue;
+        list.keys[begin + first + i * kPairThreads] = batch[i].key;
+        list.positions[begin + first + i * kPairThreads] = batch[i].position;
+      }
     }
   }
-  if (ptx::thread_index() == 0) storage.spread = spread;
   ptx::sync_block();
   return true;
 }

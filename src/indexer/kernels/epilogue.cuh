@@ -39,6 +39,12 @@ struct ProductShape {
   static constexpr int kQueryLanes = 4 / kProductRows;
 };
 
+/// Over one thread's heads, for each of its two keys.
+struct LaneSums {
+  float upper;
+  float lower;
+};
+
 template <class Shape>
 class Epilogue {
  public:
@@ -71,11 +77,10 @@ class Epilogue {
   /// What this thread wrote for an earlier slice of the heads.
   ST_DEVICE float written(int ahead) const { return writes(ahead) ? *address(ahead) : 0; }
 
-  /// Writes the scores of the keys that lie `ahead` of the warp's first. `weights` are halved.
-  /// `earlier` counts only where heads are sliced.
+  /// `weights` are halved.
   template <int kSlots>
-  ST_DEVICE void write(const float (&products)[2 * kSlots], const float (&weights)[kSlots],
-                       int ahead, float earlier = 0) const {
+  ST_DEVICE static LaneSums sum_heads(const float (&products)[2 * kSlots],
+                                      const float (&weights)[kSlots]) {
     float sums[2] = {};
     ST_UNROLL
     for (int i = 0; i < 2 * kSlots; ++i) {
@@ -83,12 +88,19 @@ class Epilogue {
       sums[i / 2 % 2] =
           ptx::fma(activate<kSlots>(products[i], slot), weights[slot], sums[i / 2 % 2]);
     }
+    return {sums[0], sums[1]};
+  }
+
+  /// Writes the scores of the keys that lie `ahead` of the warp's first. `earlier` counts only
+  /// where heads are sliced.
+  ST_DEVICE void write(const LaneSums& sums, int ahead, float earlier = 0) const {
     if constexpr (Shape::kQueryLanes == 1) {
-      write_sum(ahead, sums[0], earlier);
-      write_sum(ahead + 8, sums[1], earlier);
+      write_sum(ahead, sums.upper, earlier);
+      write_sum(ahead + 8, sums.lower, earlier);
     } else {
       const bool odd = (key_ & 8) != 0;
-      float sum = (odd ? sums[1] : sums[0]) + ptx::shuffle_xor(odd ? sums[0] : sums[1], 1);
+      float sum =
+          (odd ? sums.lower : sums.upper) + ptx::shuffle_xor(odd ? sums.upper : sums.lower, 1);
       if constexpr (Shape::kQueryLanes == 4) sum += ptx::shuffle_xor(sum, 2);
       write_sum(ahead, sum, earlier);
     }

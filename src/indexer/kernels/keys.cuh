@@ -12,6 +12,8 @@
 
 namespace sparsetile::indexer {
 
+inline constexpr int kPrefetchBytes = 32 << 10;
+
 struct Slot {
   /// -1 for an absent key.
   i32 page;
@@ -107,6 +109,17 @@ class StageLoader {
       }
     }
     if (lane < kCount) start_scale(scales[first + lane], mine);
+  }
+
+  /// A hint to bring one key into L2.
+  ST_DEVICE void prefetch(const Slot& slot) const {
+    const Vectors& vectors = keys_.vectors;
+    if (slot.page < 0) return;
+    const u8* row =
+        vectors.data + (slot.page * vectors.strides[1] + slot.token * vectors.strides[2]);
+    ST_NO_UNROLL
+    for (int byte = 0; byte < vectors.bytes; byte += device::kSlabRowBytes)
+      ptx::prefetch(row + byte);
   }
 
   ST_DEVICE TableEntry entry_of(int key) const {
@@ -249,5 +262,25 @@ class StageLoader {
   /// Less than `count_` at the end of a row.
   i32 existing_;
 };
+
+/// Memory would be idle while the blocks work out their schedule. So they ask for the first keys of
+/// every sequence, which some block is likely to need. The last kThreads of a block's `2 *
+/// kThreads` do it, as they seldom have a row to describe.
+template <class Shape, int kThreads>
+ST_DEVICE void prefetch_first_keys(const ScoreParams& params) {
+  constexpr int kBlocks = ceil_div(kPrefetchBytes, Shape::kSlabs * device::kSlabBytes);
+  constexpr int kRounds = ceil_div(kBlocks * kBlockKeys, kThreads);
+  const i32 sequences = params.keys.cold_sequences;
+  const int thread = ptx::thread_index() - kThreads;
+  if (sequences == 0 || thread < 0) return;
+  const StageLoader<Shape> loader(params, ptx::block_index() % sequences,
+                                  ptx::block_index() / sequences * kBlocks, kBlocks);
+  TableEntry entries[kRounds];
+  ST_UNROLL
+  for (int i = 0; i < kRounds; ++i) entries[i] = loader.entry_of(thread + i * kThreads);
+  ST_UNROLL
+  for (int i = 0; i < kRounds; ++i)
+    loader.prefetch(loader.slot_of(thread + i * kThreads, entries[i]));
+}
 
 }  // namespace sparsetile::indexer

@@ -27,12 +27,18 @@ struct Scores {
   i64 origin;
 };
 
-/// How the blocks that share a row meet. It starts as zeros.
-struct Meeting {
-  u32 candidates;
+/// The most blocks that share a row.
+inline constexpr int kMaxParts = 32;
+
+struct alignas(8) ListSummary {
+  u32 count;
   u32 spread;
-  /// Their number, plus kMaxParts times their candidates.
+};
+
+/// How the blocks that share a row meet. `arrivals` starts as zero.
+struct Meeting {
   u32 arrivals;
+  ListSummary parts[kMaxParts];
 };
 
 // Scoring.
@@ -81,6 +87,8 @@ struct Keys {
   /// Whether several tiles read each key.
   bool reused;
   i32 pages;
+  /// How many sequences' first keys to prefetch; 0 for none.
+  i32 cold_sequences;
   /// Unused without a table.
   device::Divisor page_size;
   i32 box_rows;
@@ -161,19 +169,23 @@ struct FillParams {
 // Selection.
 
 inline constexpr int kSelectThreads = 512;
+inline constexpr int kSelectWarps = kSelectThreads / 32;
 inline constexpr int kPositionBits = 22;
 inline constexpr int kDigitBits = 10;
 inline constexpr int kBins = 1 << kDigitBits;
 /// The scores that a warp compares at a time, and a block.
 inline constexpr int kWarpColumns = 1024;
-inline constexpr int kBlockColumns = kSelectThreads / 32 * kWarpColumns;
+inline constexpr int kBlockColumns = kSelectWarps * kWarpColumns;
 /// Neighbouring scores are sampled together, as they share a sector of memory.
-inline constexpr int kSampleRunBits = 3;
-inline constexpr int kSampleRun = 1 << kSampleRunBits;
+inline constexpr int kSampleRun = 8;
 inline constexpr int kSampleMultiple = 2048;
 inline constexpr float kSampleDeviations = 5;
-/// A row is shared by fewer blocks than this.
-inline constexpr u32 kMaxParts = 256;
+/// So few candidates are ranked against each other, one in each lane.
+inline constexpr u32 kMaxFinalists = 32;
+/// Up to here, a few passes over the row take less time than a sample and a list.
+inline constexpr int kShortColumns = 4096;
+/// Sharing a row costs a few trips to memory, which a shorter one does not repay.
+inline constexpr int kMinSharedColumns = 4 * kBlockColumns;
 
 struct alignas(8) Candidate {
   u32 key;
@@ -184,15 +196,14 @@ struct SelectParams {
   Rows rows;
   Scores scores;
   device::View<3> picks;
-  /// With several parts: one meeting, and room for `capacity` candidates, a row.
+  /// With several parts: a meeting for each row, and room for `capacity` candidates for each part.
   Meeting* meetings;
   Candidate* lists;
   i32 count;  // k
   /// The blocks that share a row.
   i32 parts;
-  /// Both are multiples of 4.
+  /// A multiple of 4.
   i32 capacity;
-  i32 bitmap_words;
   /// A multiple of kSampleMultiple, and at most twice the capacity, since the sample lies where the
   /// candidates will.
   i32 samples;
@@ -205,16 +216,22 @@ struct Bucket {
   u32 within;
 };
 
-/// The bitmap of picks follows it, then the candidates' keys, then their positions.
+/// The candidates' keys follow it, then their positions.
 struct alignas(16) SelectStorage {
   u32 bins[kBins + 1];
-  u32 sums[kSelectThreads / 32];
+  /// Of each warp: candidates in even and odd rounds, and what else the block sums.
+  u32 counts[3][kSelectWarps];
   Bucket bucket;
-  u32 candidates;
   /// Every bit that is set in some candidate's key less the floor.
   u32 spread;
-  /// Where this block's list starts in that of a shared row.
-  u32 joint_begin;
+  u32 finalist_count;
+  Candidate finalists[kMaxFinalists];
+  Candidate last_winner;
+  /// The row's first pick, its number and the blocks that share it. They wait here, as the
+  /// registers are full of scores.
+  i32* picks;
+  i32 row;
+  i32 parts;
 };
 
 }  // namespace sparsetile::indexer

@@ -2,6 +2,7 @@
 
 // A block finds the value of a given rank, a digit at a time from the top.
 
+#include "device/ptx/reduce.cuh"
 #include "device/warp.cuh"
 #include "indexer/kernels/rows.cuh"
 
@@ -27,50 +28,54 @@ struct Span {
   int bits;
 };
 
-/// The wanted values are all those from `bound` up, unless `ties` is above 0: then only that many
-/// of the values that equal `bound` are.
+/// The wanted values are all those above `span`, and the `wanted` largest of the `within` in it.
 struct Cut {
-  u32 bound;
-  u32 ties;
+  Span span;
+  u32 wanted;
+  u32 within;
 };
 
-/// Of the 32 lanes' counts, taken from lane 0 on, the one that reaches `wanted`.
-ST_DEVICE Bucket reaching_lane(u32 count, u32 wanted) {
-  const u32 sum = device::warp_inclusive_sum(count);
-  const int lane = ptx::lowest_bit(ptx::ballot(sum >= wanted));
-  return {static_cast<u32>(lane), ptx::shuffle(sum - count, lane), ptx::shuffle(count, lane)};
-}
-
-/// One warp finds the bin of the `wanted`th largest value, and clears the histogram.
-ST_DEVICE void find_bucket(SelectStorage& storage, u32 wanted) {
-  constexpr int kLanes = device::kWarpThreads;
-  constexpr int kVectors = kBins / kLanes / 4;
-  static_assert(kBins == kLanes * kLanes);
+/// Sums the values of each warp's last lane, across one barrier. `counts` is in use until the next.
+ST_DEVICE device::BlockSum sum_warps(u32 (&counts)[kSelectWarps], u32 value) {
   const int lane = device::lane_index();
-  auto* vectors = reinterpret_cast<device::Words4*>(storage.bins);
-  u32 in_run = 0;
-  ST_UNROLL
-  for (int i = 0; i < kVectors; ++i) {
-    // Neighbouring lanes start in different banks.
-    const device::Words4 counts = vectors[(kLanes - 1 - lane) * kVectors + (i ^ lane % kVectors)];
-    in_run += counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
-  }
-  const Bucket run = reaching_lane(in_run, wanted);
-  const u32 top = kBins - 1 - run.index * kLanes;
-  const Bucket bin = reaching_lane(storage.bins[top - lane], wanted - run.above);
-  if (lane == 0) storage.bucket = {top - bin.index, run.above + bin.above, bin.within};
-  ST_UNROLL
-  for (int i = 0; i < kVectors; ++i) vectors[i * kLanes + lane] = {};
+  const int warp = ptx::thread_index() / device::kWarpThreads;
+  if (lane == device::kWarpThreads - 1) counts[warp] = value;
+  ptx::sync_block();
+  const u32 count = lane < kSelectWarps ? counts[lane] : 0;
+  return {ptx::warp_sum(lane < warp ? count : 0), ptx::warp_sum(count)};
 }
 
-/// Cuts off the `wanted` largest of at least as many values in `span`, or up to `slack` more.
-/// `for_each(use)` has the block's threads call `use(value)` once for each. The histogram is clear
-/// before and after.
-template <class ForEach>
-ST_DEVICE Cut find_cut(SelectStorage& storage, Span span, u32 wanted, u32 slack,
-                       const ForEach& for_each) {
+/// Finds the bin of the `wanted`th largest value, and clears the histogram. A thread takes two
+/// bins, from the top down.
+ST_DEVICE Bucket find_bucket(SelectStorage& storage, u32 wanted) {
+  static_assert(kBins == 2 * kSelectThreads);
+  const u32 top = kBins - 1 - 2 * ptx::thread_index();
+  const u32 upper = storage.bins[top];
+  const u32 lower = storage.bins[top - 1];
+  storage.bins[top] = storage.bins[top - 1] = 0;
+  const u32 in_warp = ptx::warp_sum(upper + lower);
+  const u32 before = sum_warps(storage.counts[2], in_warp).before;
+  if (before < wanted && wanted <= before + in_warp) {
+    const u32 above = before + device::warp_inclusive_sum(upper + lower) - upper - lower;
+    if (above < wanted && wanted <= above + upper + lower) {
+      storage.bucket = wanted <= above + upper ? Bucket{top, above, upper}
+                                               : Bucket{top - 1, above + upper, lower};
+    }
+  }
+  ptx::sync_block();
+  return storage.bucket;
+}
+
+/// Narrows the span of the `wanted`th largest of at least as many values, until `is_enough(cut)` or
+/// to one value. `for_each(use)` has the block's threads call `use(value)` once for each. The
+/// histogram is clear before and after.
+template <class ForEach, class IsEnough>
+ST_DEVICE Cut find_cut(SelectStorage& storage, const Span& all, u32 wanted, const ForEach& for_each,
+                       const IsEnough& is_enough) {
+  Cut cut{all, wanted, ~0U};
   ST_NO_UNROLL
-  while (span.bits > 0) {
+  while (cut.span.bits > 0) {
+    const Span span = cut.span;
     const int shift = most(span.bits - kDigitBits, 0);
     const u32 digits = 1U << (span.bits - shift);
     // Values outside the span go to the bin past the last, which is cheaper than a branch.
@@ -78,14 +83,13 @@ ST_DEVICE Cut find_cut(SelectStorage& storage, Span span, u32 wanted, u32 slack,
     for_each(
         [&](u32 value) { ptx::atomic_add(bins + least((value - span.low) >> shift, digits), 1); });
     ptx::sync_block();
-    if (device::warp_index() == 0) find_bucket(storage, wanted);
-    ptx::sync_block();
-    const Bucket bucket = storage.bucket;
-    span = {span.low + ((bucket.index - (kBins - digits)) << shift), shift};
-    wanted -= bucket.above;
-    if (bucket.within - wanted <= slack) return {span.low, 0};
+    const Bucket bucket = find_bucket(storage, cut.wanted);
+    cut = {{span.low + ((bucket.index - (kBins - digits)) << shift), shift},
+           cut.wanted - bucket.above,
+           bucket.within};
+    if (is_enough(cut)) break;
   }
-  return {span.low, wanted};
+  return cut;
 }
 
 }  // namespace sparsetile::indexer

@@ -1,16 +1,18 @@
 #pragma once
 
 // Divides the scoring among the blocks by the windows, which only the device knows. A tile is up
-// to kTileRows rows of one sequence, and its work is the blocks of keys that any of them sees.
+// to a few rows of one sequence, and its work is the blocks of keys that any of them sees.
 // Every block lays all tiles' work end to end, and takes an equal share.
 
 #include "core/arithmetic.h"
+#include "device/ptx/grid.cuh"
 #include "device/warp.cuh"
 #include "indexer/kernels/rows.cuh"
 
 namespace sparsetile::indexer {
 
-/// Loading a tile's queries takes about as long as scoring this many blocks of keys.
+/// Loading a tile's queries takes about as long as scoring this many blocks of keys for one of
+/// them.
 inline constexpr int kTileCost = 10;
 
 struct Tile {
@@ -37,14 +39,18 @@ ST_DEVICE i32 count_up_to(const T* values, i32 count, T limit) {
 
 /// What each block of a scoring kernel does first.
 ST_DEVICE void start_scoring(const ScoreParams& params) {
+  ptx::admit_next_kernel();
   if (ptx::thread_index() != 0 || params.meetings == nullptr) return;
   for (i32 row = ptx::block_index(); row < params.rows.count; row += ptx::block_count()) {
-    params.meetings[row] = {};
+    params.meetings[row].arrivals = 0;
   }
 }
 
-template <int kTileRows, int kLaunchRows>
+/// A block has kScorers warps or warpgroups, each of which takes kScorerRows rows.
+template <int kScorers, int kScorerRows, int kLaunchRows>
 class Schedule {
+  static constexpr int kTileRows = kScorers * kScorerRows;
+
  public:
   /// The whole block calls it.
   template <int kWarps>
@@ -56,7 +62,7 @@ class Schedule {
       const i32 run_start = count_up_to(table.sequence, row, table.sequence[row] - 1);
       const Tile tile = (row - run_start) % kTileRows == 0 ? tile_at(row) : Tile{};
       const i32 blocks = tile.end_block - tile.first_block;
-      table.cost_before[row + 1] = blocks > 0 ? blocks + kTileCost : 0;
+      table.cost_before[row + 1] = blocks > 0 ? (blocks << cost_bits(tile)) + kTileCost : 0;
     }
     if (ptx::thread_index() == 0) table.cost_before[0] = 0;
     const u32 total = accumulate(table.cost_before + 1, sums);
@@ -73,11 +79,11 @@ class Schedule {
     while (position_ < end_) {
       const i32 row = count_up_to(table_.cost_before, rows_, position_) - 1;
       const auto first = static_cast<i32>(table_.cost_before[row] + kTileCost);
-      const i32 from = most(static_cast<i32>(position_) - first, 0);
-      position_ = least(table_.cost_before[row + 1], end_);
-      const i32 to = static_cast<i32>(position_) - first;
-      if (from >= to) continue;
       const Tile whole = tile_at(row);
+      const i32 from = most(static_cast<i32>(position_) - first, 0) >> cost_bits(whole);
+      position_ = least(table_.cost_before[row + 1], end_);
+      const i32 to = (static_cast<i32>(position_) - first) >> cost_bits(whole);
+      if (from >= to) continue;
       tile = {row, whole.rows, whole.first_block + from, whole.first_block + to};
       return true;
     }
@@ -85,6 +91,11 @@ class Schedule {
   }
 
  private:
+  /// Where scorers share out the keys, a block of them takes half as long at most.
+  ST_DEVICE static int cost_bits(const Tile& tile) {
+    return tile.rows > kScorers / 2 * kScorerRows ? 1 : 0;
+  }
+
   /// Replaces each row's value by the sum up to it, between block barriers, and gives the total.
   template <int kWarps>
   ST_DEVICE u32 accumulate(u32* values, u32 (&sums)[kWarps]) const {

@@ -28,7 +28,7 @@ struct HopperShape : ProductShape<kScalar, kKeySlabs, kPaddedHeads, kGroupHeads>
   using Storage = HopperStorage<kKeySlabs>;
   static constexpr int kGroups = Storage::kGroups;
   static constexpr int kStageBlocks = Storage::kStageBlocks;
-  using Tiles = Schedule<kGroups * HopperShape::kProductRows, kHopperLaunchRows>;
+  using Tiles = Schedule<kGroups, HopperShape::kProductRows, kHopperLaunchRows>;
   /// See group_queries.cuh. With few heads it is common that no product is positive, and only the
   /// plain sum then gives the exact zeros that tie.
   static constexpr bool kLinear = HopperShape::kIsFp8 && kKeySlabs == 1 && kPaddedHeads > 32;
@@ -86,6 +86,7 @@ class Scorer {
       : params_(params),
         storage_(storage),
         group_(group),
+        queries_(device::uniform(ptx::shared_address(storage.q[group]))),
         epilogue_(params, device::warp_in_group() * device::kWarpRows) {}
 
   /// Takes `rows` rows from `row` on, all of one sequence.
@@ -97,15 +98,23 @@ class Scorer {
 
   /// Scores the blocks of a stage that have a bit in `blocks`. The stage starts at `first_block`.
   ST_DEVICE void score(u32 stage, i32 first_block, u32 blocks) {
-    const Keys a(device::uniform(ptx::shared_address(storage_.keys[stage])));
-    const Queries b(device::uniform(ptx::shared_address(storage_.q[group_])));
+    epilogue_.enter_stage(storage_.scales[0], stage * kStageKeys, first_block);
+    ST_NO_UNROLL
+    for (; blocks != 0; blocks &= blocks - 1) {
+      const int block = Shape::kStageBlocks == 1 ? 0 : ptx::lowest_bit(blocks);
+      const Keys keys(device::uniform(ptx::shared_address(storage_.keys[stage][block])));
+      epilogue_.write(sum_block(keys, 0), block * kBlockKeys);
+    }
+  }
+
+  /// The same for all its blocks, without a branch between them. Each is written before the next is
+  /// multiplied: ptxas drops a wgmma whose sums wait longer.
+  ST_DEVICE void score_all(u32 stage, i32 first_block) {
+    const Keys keys(device::uniform(ptx::shared_address(storage_.keys[stage])));
     epilogue_.enter_stage(storage_.scales[0], stage * kStageKeys, first_block);
     ST_UNROLL
     for (int block = 0; block < Shape::kStageBlocks; ++block) {
-      if ((blocks >> block & 1) == 0) continue;
-      float products[2 * Shape::kLaneColumns];
-      multiply(products, a, block, b);
-      epilogue_.write(products, weights_, block * kBlockKeys);
+      epilogue_.write(sum_block(keys, block), block * kBlockKeys);
     }
   }
 
@@ -114,28 +123,30 @@ class Scorer {
   using Keys = device::Operand<>;
   using Queries = device::Operand<Shape::Storage::kQuerySlabBytes>;
 
-  ST_DEVICE static void multiply(float (&products)[2 * Shape::kLaneColumns], const Keys& a,
-                                 int block, const Queries& b) {
+  ST_DEVICE LaneSums sum_block(const Keys& keys, int block) const {
     constexpr int kSteps = Shape::kSlabs * device::kSlabSteps;
+    float products[2 * Shape::kLaneColumns];
     ptx::wgmma_fence();
     ST_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const u64 keys = a.columns(block * kSteps + step);
+      const u64 a = keys.columns(block * kSteps + step);
+      const u64 b = queries_.columns(step);
       if constexpr (Shape::kIsFp8) {
-        ptx::wgmma_e4m3(products, keys, b.columns(step), step > 0);
+        ptx::wgmma_e4m3(products, a, b, step > 0);
       } else {
-        ptx::wgmma<Shape::kHalf, ptx::Major::kK, ptx::Major::kK>(products, keys, b.columns(step),
-                                                                 step > 0);
+        ptx::wgmma<Shape::kHalf, ptx::Major::kK, ptx::Major::kK>(products, a, b, step > 0);
       }
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(products);
+    return epilogue_.sum_heads(products, weights_);
   }
 
   const ScoreParams& params_;
   typename Shape::Storage& storage_;
   int group_;
+  Queries queries_;
   Epilogue<Shape> epilogue_;
   float weights_[Shape::kLaneColumns];
 };
@@ -153,8 +164,15 @@ ST_DEVICE void consume_keys(const ScoreParams& params, typename Shape::Storage& 
     const i32 skipped = shares_keys ? 0 : group * Shape::kProductRows;
     const i32 rows = least(tile.rows - skipped, Shape::kProductRows);
     if (rows > 0) scorer.take(tile.row + skipped, rows);
-    for (i32 first = tile.first_block; first < tile.end_block;
-         first += Shape::kStageBlocks, ++step) {
+    i32 first = tile.first_block;
+    if (Shape::kStageBlocks > 1 && rows > 0 && !shares_keys) {
+      for (; first + Shape::kStageBlocks <= tile.end_block; first += Shape::kStageBlocks, ++step) {
+        ring.wait(step);
+        scorer.score_all(KeyRing::stage(step), first);
+        ring.release(step);
+      }
+    }
+    for (; first < tile.end_block; first += Shape::kStageBlocks, ++step) {
       u32 blocks = (1U << least(tile.end_block - first, Shape::kStageBlocks)) - 1;
       if (shares_keys) blocks &= kEveryThird << (group + 2 * step) % 3;
       ring.wait(step);
@@ -167,6 +185,7 @@ ST_DEVICE void consume_keys(const ScoreParams& params, typename Shape::Storage& 
 template <class Shape>
 ST_DEVICE void score_on_hopper(const ScoreParams& params) {
   auto& storage = *reinterpret_cast<typename Shape::Storage*>(ptx::shared_memory());
+  prefetch_first_keys<Shape, scoring_threads(Shape::kSlabs) / 2>(params);
   start_scoring(params);
   if (ptx::thread_index() == 0) {
     KeyRing(storage.barriers).init(1, Shape::kGroups * device::kGroupWarps);

@@ -31,8 +31,7 @@ struct PortableShape
   static constexpr bool kWidens = widens(kScalar);
   static constexpr int kStages = Storage::kStages;
   static constexpr int kStageBlocks = Storage::kStageBlocks;
-  static constexpr int kTileRows = kPortableWarps * PortableShape::kProductRows;
-  using Tiles = Schedule<kTileRows, kPortableLaunchRows>;
+  using Tiles = Schedule<kPortableWarps, PortableShape::kProductRows, kPortableLaunchRows>;
 
   ST_DEVICE static int slices(const ScoreParams& params) {
     return PortableShape::kSliced ? most(ceil_div(params.heads, PortableShape::kColumns), 1) : 1;
@@ -118,6 +117,7 @@ template <class Shape>
 ST_DEVICE void score_portably(const ScoreParams& params) {
   constexpr int kStageKeys = Shape::kStageBlocks * kBlockKeys;
   auto& storage = *reinterpret_cast<typename Shape::Storage*>(ptx::shared_memory());
+  prefetch_first_keys<Shape, kPortableWarps * device::kWarpThreads / 2>(params);
   start_scoring(params);
   typename Shape::Tiles tiles(params.rows, storage.table, storage.sums);
   KeyFeeder<Shape> feeder(params, storage, tiles);
@@ -149,7 +149,7 @@ ST_DEVICE void score_portably(const ScoreParams& params) {
           float products[Shape::kColumns / 2];
           queries.multiply(products, ptx::shared_address(storage.keys[stage][key / kBlockKeys]),
                            key % kBlockKeys);
-          epilogue.write(products, queries.weights, key, earlier);
+          epilogue.write(epilogue.sum_heads(products, queries.weights), key, earlier);
         }
         stage = (stage + 1) % Shape::kStages;
       }

@@ -3,15 +3,15 @@
 // Exact top-k, which normally reads a row once:
 //
 // 1. A sample of the window gives a floor that a few more than k scores should reach.
-// 2. The scores that reach it go to a list of candidates in shared memory, in any order.
+// 2. The scores that reach it go to a list of candidates in shared memory, in ascending order.
 // 3. A radix selection finds the kth candidate, by score and then by position.
-// 4. The winners set bits in a bitmap, which gives their positions in ascending order.
+// 4. The winners' positions are written, as they come in the list.
 //
 // If the list overflows or has fewer than k, steps 3 and 4 run on the row itself, so the sample
 // decides only the speed. When rows are few, several blocks take step 2 on a part of one row each,
 // join their lists in global memory, and the last of them to arrive goes on.
 
-#include "core/arithmetic.h"
+#include "device/ptx/grid.cuh"
 #include "indexer/kernels/candidates.cuh"
 
 namespace sparsetile::indexer {
@@ -37,114 +37,148 @@ struct Winners {
   }
 };
 
+/// For a cut whose span holds at most kMaxFinalists keys. A warp ranks one against all the others.
+template <class Source>
+ST_DEVICE Winners rank_finalists(SelectStorage& storage, const Source& source, const Cut& cut) {
+  source.for_each([&](u32 key, i32 position) {
+    if ((key - cut.span.low) >> cut.span.bits != 0) return;
+    storage.finalists[ptx::atomic_add(&storage.finalist_count, 1)] = {key, position};
+  });
+  ptx::sync_block();
+  const Candidate other = storage.finalists[device::lane_index()];
+  ST_NO_UNROLL
+  for (u32 i = device::warp_index(); i < cut.within; i += kSelectWarps) {
+    const Candidate mine = storage.finalists[i];
+    const bool counts = Winners{mine.key, mine.position}.include(other.key, other.position);
+    if (ptx::warp_sum(counts ? 1 : 0) == cut.wanted) storage.last_winner = mine;
+  }
+  ptx::sync_block();
+  return {storage.last_winner.key, storage.last_winner.position};
+}
+
 /// `source` has more than `k` keys, all in `span`.
 template <class Source>
 ST_DEVICE Winners find_winners(SelectStorage& storage, const Source& source, const Span& span,
-                               const Window& window, i32 k) {
-  const Cut by_score = find_cut(storage, span, k, 0, [&](const auto& use) {
-    source.for_each(window, [&](u32 key, i32 /*position*/) { use(key); });
+                               i32 k) {
+  const auto is_exact = [](const Cut& cut) { return cut.within == cut.wanted; };
+  const auto for_each_key = [&](const auto& use) {
+    source.for_each([&](u32 key, i32 /*position*/) { use(key); });
+  };
+  const Cut by_score = find_cut(storage, span, k, for_each_key, [&](const Cut& cut) {
+    return is_exact(cut) || cut.within <= kMaxFinalists;
   });
-  if (by_score.bound < kLowestKey) return {};
-  if (by_score.ties == 0) return {by_score.bound};
+  const u32 bound = by_score.span.low;
+  if (bound < kLowestKey) return {};
+  if (is_exact(by_score)) return {bound};
+  if (by_score.within <= kMaxFinalists) return rank_finalists(storage, source, by_score);
+  const auto for_each_tie = [&](const auto& use) {
+    source.for_each([&](u32 key, i32 position) {
+      if (key == bound) use(position_key(position));
+    });
+  };
   const Cut by_position =
-      find_cut(storage, {0, kPositionBits}, by_score.ties, 0, [&](const auto& use) {
-        source.for_each(window, [&](u32 key, i32 position) {
-          if (key == by_score.bound) use(position_key(position));
-        });
-      });
-  return {by_score.bound, static_cast<i32>(position_key(static_cast<i32>(by_position.bound)))};
+      find_cut(storage, {0, kPositionBits}, by_score.wanted, for_each_tie, is_exact);
+  return {bound, static_cast<i32>(position_key(static_cast<i32>(by_position.span.low)))};
 }
 
-/// Writes `first` plus the position of each set bit, from `picks` on. Gives their number, and
-/// clears the bitmap.
-ST_DEVICE i32 write_set_bits(SelectStorage& storage, u32* bitmap, i32 words, i32 first, i32* picks,
-                             i64 stride) {
-  // Runs of an odd length start in different banks.
-  const i32 run = ceil_div(words, kSelectThreads) | 1;
-  const i32 first_word = ptx::thread_index() * run;
-  const i32 end_word = least(first_word + run, words);
-  u32 mine = 0;
-  ST_NO_UNROLL
-  for (i32 word = first_word; word < end_word; ++word) mine += ptx::count_bits(bitmap[word]);
-  const device::BlockSum sum = device::block_sum(mine, storage.sums);
-  i32* next = picks + sum.before * stride;
-  ST_NO_UNROLL
-  for (i32 word = first_word; word < end_word; ++word) {
-    ST_NO_UNROLL
-    for (u32 bits = bitmap[word]; bits != 0; bits &= bits - 1, next += stride) {
-      *next = first + word * 32 + ptx::lowest_bit(bits);
-    }
-    bitmap[word] = 0;
-  }
-  return static_cast<i32>(sum.total);
-}
-
-/// Writes the picks among the `count` keys of `source`. The bitmap is clear.
+/// Writes the picks among the keys of `source`, which all lie in `span`. Each warp takes a run of
+/// them, first to count its winners and then to write them.
 template <class Source>
 ST_DEVICE void write_picks(const SelectParams& params, SelectStorage& storage, const Source& source,
-                           i32 count, const Span& span, const Window& window, const Place& place) {
+                           const Span& span) {
+  constexpr int kLanes = device::kWarpThreads;
+  constexpr int kStep = Source::kBatch * kLanes;
   const Winners winners =
-      count > params.count ? find_winners(storage, source, span, window, params.count) : Winners{};
-  u32* bitmap = reinterpret_cast<u32*>(&storage + 1);
-  i32* picks = device::address_of<i32>(params.picks, place.batch, place.query);
+      source.size() > params.count ? find_winners(storage, source, span, params.count) : Winners{};
+  const i32 run = ceil_div(source.size(), kSelectWarps * kStep) * kStep;
+  const auto for_each_in_run = [&](const auto& use) {
+    const i32 begin = device::warp_index() * run;
+    ST_NO_UNROLL
+    for (i32 first = begin; first < least(begin + run, source.size()); first += kStep) {
+      Candidate batch[Source::kBatch];
+      ST_UNROLL
+      for (int i = 0; i < Source::kBatch; ++i)
+        batch[i] = source.at(first + i * kLanes + device::lane_index());
+      ST_UNROLL
+      for (int i = 0; i < Source::kBatch; ++i) {
+        use(winners.include(batch[i].key, batch[i].position), batch[i].position);
+      }
+    }
+  };
+  u32 mine = 0;
+  for_each_in_run([&](bool wins, i32 /*position*/) { mine += wins ? 1 : 0; });
+  const device::BlockSum sum = sum_warps(storage.counts[2], ptx::warp_sum(mine));
+
+  i32* picks = storage.picks;
   const i64 stride = params.picks.strides[2];
-  i32 written = 0;
+  const u32 lanes_below = (1U << device::lane_index()) - 1;
+  u32 written = sum.before;
+  for_each_in_run([&](bool wins, i32 position) {
+    const u32 lanes = ptx::ballot(wins);
+    if (wins) picks[(written + ptx::count_bits(lanes & lanes_below)) * stride] = position;
+    written += ptx::count_bits(lanes);
+  });
   ST_NO_UNROLL
-  for (i32 first = window.start; first < window.end; first += params.bitmap_words * 32) {
-    const Window range{first, least(first + params.bitmap_words * 32, window.end)};
-    if (first != window.start) ptx::sync_block();
-    source.for_each(range, [&](u32 key, i32 position) {
-      const auto bit = static_cast<u32>(position - first);
-      const bool wins = winners.include(key, position);
-      const bool in_range = range.holds(position);
-      if (wins && in_range) ptx::atomic_or(bitmap + bit / 32, 1U << bit % 32);
-    });
-    ptx::sync_block();
-    written += write_set_bits(storage, bitmap, ceil_div(range.length(), 32), first,
-                              picks + written * stride, stride);
-  }
-  ST_NO_UNROLL
-  for (i32 i = written + ptx::thread_index(); i < params.count; i += kSelectThreads) {
+  for (i32 i = static_cast<i32>(sum.total) + ptx::thread_index(); i < params.count;
+       i += kSelectThreads) {
     picks[i * stride] = -1;
   }
 }
 
-template <bool kPacked>
+/// The columns that one of `parts` blocks lists: whole rounds of kBlockColumns, from `origin` on.
+ST_DEVICE Window part_of(i32 origin, i32 rounds, i32 part, i32 parts) {
+  return {origin + part * rounds / parts * kBlockColumns,
+          origin + (part + 1) * rounds / parts * kBlockColumns};
+}
+
+/// kLoadsAhead hides latency, and takes the registers of a second resident block.
+template <bool kPacked, bool kLoadsAhead>
 ST_DEVICE void select_top(const SelectParams& params) {
   auto& storage = *reinterpret_cast<SelectStorage*>(ptx::shared_memory());
-  u32* keys = reinterpret_cast<u32*>(&storage + 1) + params.bitmap_words;
+  // The sample lies where the candidates will.
+  auto* sample = reinterpret_cast<device::Words4*>(&storage + 1);
+  u32* keys = reinterpret_cast<u32*>(sample);
   CandidateList list{keys, reinterpret_cast<i32*>(keys + params.capacity)};
   const i32 row_number = ptx::block_index() / params.parts;
   const i32 part = ptx::block_index() % params.parts;
   const Place place = place_of(params.rows, row_number);
-  ST_NO_UNROLL
-  for (auto* words = reinterpret_cast<device::Words4*>(&storage) + ptx::thread_index();
-       words < reinterpret_cast<device::Words4*>(keys); words += kSelectThreads) {
+  static_assert(sizeof(SelectStorage) <= kSelectThreads * sizeof(device::Words4));
+  if (auto* words = reinterpret_cast<device::Words4*>(&storage) + ptx::thread_index();
+      words < sample) {
     *words = {};
   }
   const Window window = block_window<kSelectThreads>(params.rows, place);
   const ScoreRow<kPacked> row(params.scores, place, window);
+  const bool is_short = window.length() <= most(params.capacity, kShortColumns);
+  const i32 rank = is_short ? 0 : sample_rank(params.count, params.samples, window.length());
+  const bool lists =
+      !is_short && i64{rank} * window.length() < i64{params.capacity} * params.samples;
+  const i32 rounds = ceil_div(window.end - row.origin, kBlockColumns);
+  const i32 parts = lists && window.length() >= kMinSharedColumns ? least(params.parts, rounds) : 1;
+  const Window columns = part_of(row.origin, rounds, part, parts);
   ptx::sync_block();
+  if (ptx::thread_index() == 0) {
+    storage.picks = device::address_of<i32>(params.picks, place.batch, place.query);
+    storage.row = row_number;
+    storage.parts = parts;
+  }
+  ptx::wait_for_previous_kernel();
 
-  const bool all_fit = window.length() <= params.capacity;
-  const i32 rank = all_fit ? 0 : sample_rank(params.count, params.samples, window.length());
-  const bool lists = all_fit || i64{rank} * window.length() < i64{params.capacity} * params.samples;
-  const i32 parts = lists && !all_fit ? params.parts : 1;
   if (part >= parts) return;
   if (lists) {
-    const u32 floor = all_fit ? kLowestKey : sample_floor(storage, row, keys, params.samples, rank);
-    list_candidates(storage, row, floor, part, parts, list, params.capacity);
-    ptx::sync_block();
-    if (parts > 1 && !join_lists(params, storage, row_number, list)) return;
-    list.count = static_cast<i32>(storage.candidates);
+    take_sample(row, sample, params.samples);
+    WarpScores scores;
+    ask_for_round<kLoadsAhead>(row, columns.start, scores);
+    const u32 floor = find_floor(storage, sample, params.samples, rank);
+    list_candidates<kLoadsAhead>(storage, row, columns, scores, floor, list, params.capacity);
+    if (storage.parts > 1 && !join_lists(params, storage, list)) return;
     if (list.count <= params.capacity && (list.count >= params.count || floor == kLowestKey)) {
       list.pad(floor);
-      const Span span{floor, bit_length(storage.spread)};
-      write_picks(params, storage, list, list.count, span, window, place);
+      write_picks(params, storage, list, {floor, bit_length(storage.spread)});
       return;
     }
   }
-  write_picks(params, storage, row, window.length(), {0, 32}, window, place);
+  write_picks(params, storage, row, {0, 32});
 }
 
 }  // namespace sparsetile::indexer
