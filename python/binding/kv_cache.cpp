@@ -2,78 +2,34 @@
 
 #include "sparsetile/kv_cache.h"
 
-#include <mutex>
-#include <unordered_map>
 #include <variant>
 #include <vector>
 
 #include "attention.h"
 #include "queue.h"
+#include "registry.h"
 
 namespace sparsetile::python {
 namespace {
 
-/// Numbers, not addresses, since an exported graph may outlive what it names.
-class CacheObjects {
- public:
-  using Held = std::variant<Rope, std::shared_ptr<KVCache>, Step>;
+using CacheObject = std::variant<Rope, std::shared_ptr<KVCache>, Step>;
+using CacheObjects = Registry<CacheObject>;
 
-  static std::int64_t keep(Held object) {
-    CacheObjects& all = instance();
-    const std::scoped_lock lock(all.mutex_);
-    all.objects_.emplace(++all.last_, std::move(object));
-    return all.last_;
-  }
-
-  template <class T>
-  static T next(Arguments& arguments) {
-    const std::int64_t number = arguments.integer("the object");
-    CacheObjects& all = instance();
-    const std::scoped_lock lock(all.mutex_);
-    const auto found = all.objects_.find(number);
-    const T* object = found == all.objects_.end() ? nullptr : std::get_if<T>(&found->second);
-    if (object == nullptr) arguments.check().fail("the object no longer exists");
-    return *object;
-  }
-
-  /// The caller destroys it, which may wait for a card, outside the lock.
-  static auto take(std::int64_t number) {
-    CacheObjects& all = instance();
-    const std::scoped_lock lock(all.mutex_);
-    return all.objects_.extract(number);
-  }
-
- private:
-  /// Never destroyed: the driver may be gone by then.
-  static CacheObjects& instance() {
-    static auto& all = *new CacheObjects;
-    return all;
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<std::int64_t, Held> objects_;
-  std::int64_t last_ = 0;
-};
-
-std::shared_ptr<KVCache> next_cache(Arguments& arguments) {
-  return CacheObjects::next<std::shared_ptr<KVCache>>(arguments);
+template <class T>
+T next_object(Arguments& arguments) {
+  const std::optional<CacheObject> found = CacheObjects::find(arguments.integer("the object"));
+  const T* object = found ? std::get_if<T>(&*found) : nullptr;
+  if (object == nullptr) arguments.check().fail("the object no longer exists");
+  return *object;
 }
 
-std::optional<std::int64_t> maybe_integer(Arguments& arguments, std::string_view name) {
-  if (arguments.skip_none()) return std::nullopt;
-  return arguments.integer(name);
+std::shared_ptr<KVCache> next_cache(Arguments& arguments) {
+  return next_object<std::shared_ptr<KVCache>>(arguments);
 }
 
 std::optional<double> maybe_real(Arguments& arguments, std::string_view name) {
   if (arguments.skip_none()) return std::nullopt;
   return arguments.real(name);
-}
-
-/// A list comes as its address and length.
-template <class T>
-std::span<T> next_list(Arguments& arguments) {
-  auto* data = reinterpret_cast<T*>(arguments.integer("a list"));
-  return {data, static_cast<std::size_t>(arguments.integer("a list"))};
 }
 
 template <class T>
@@ -83,7 +39,7 @@ std::vector<T> next_reals(Arguments& arguments) {
 }
 
 /// Calls that take a stream return 0, so one that makes an object writes its number to a list.
-void give(std::span<std::int64_t> result, CacheObjects::Held object) {
+void give(std::span<std::int64_t> result, CacheObject object) {
   result[0] = CacheObjects::keep(std::move(object));
 }
 
@@ -118,7 +74,7 @@ TVMFFIAny call_apply_rope(Arguments& arguments) {
   const Tensor x = arguments.tensor({"x"});
   const Tensor positions = arguments.tensor({"positions"});
   const Tensor out = arguments.tensor({"out"});
-  const auto rope = CacheObjects::next<Rope>(arguments);
+  const auto rope = next_object<Rope>(arguments);
   const std::optional<std::int64_t> length = maybe_integer(arguments, "length");
   return queue.run(x.device, 0,
                    [&](const Context& context) { rope.apply(x, positions, out, length, context); });
@@ -146,7 +102,7 @@ TVMFFIAny call_kv_cache(Arguments& arguments) {
     config.head_dim = arguments.integer("head_dim");
     config.value_dim = arguments.integer("value_dim");
     config.page_size = arguments.integer("page_size");
-    if (!arguments.skip_none()) config.rope = CacheObjects::next<Rope>(arguments);
+    if (!arguments.skip_none()) config.rope = next_object<Rope>(arguments);
     config.inline_rope = arguments.boolean("inline_rope");
     if (arguments.remaining() > 0) {
       config.fp8_scales = {next_reals<float>(arguments), next_reals<float>(arguments)};
@@ -250,7 +206,7 @@ TVMFFIAny call_read(Arguments& arguments) {
 TVMFFIAny call_attend(Arguments& arguments) {
   Queue queue(arguments);
   const AttentionCall call = next_attention_call(arguments);
-  const auto step = CacheObjects::next<Step>(arguments);
+  const auto step = next_object<Step>(arguments);
   const std::int64_t layer = arguments.integer("layer");
   const Device device = call.q.device;
   // On the CPU it is 0, and asking would only check the call twice.

@@ -1,4 +1,4 @@
-"""What Rope and KVCache share: objects of the library, and lists as its functions take them."""
+"""Objects of the library, and lists as its functions take them."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ class Handle:
 
     __slots__ = ("_release", "number")
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, release: str = "release_cache_object") -> None:
         self.number = number
-        self._release = native("release_cache_object")
+        self._release = native(release)
 
     def __del__(self) -> None:
         self._release(self.number)

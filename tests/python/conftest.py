@@ -8,6 +8,8 @@ import sparsetile as st
 
 # Or JAX would take most of the card's memory from PyTorch and CuPy.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Eight ranks that replay graphs on one card each need a hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 settings.register_profile(
     "seeded",

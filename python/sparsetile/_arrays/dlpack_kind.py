@@ -31,6 +31,8 @@ def _is_read_only(capsule: Any) -> bool:
 
 
 class DLPackKind(Kind):
+    has_views = False
+
     def shape(self, array: Array) -> Shape:
         return self._describe(array)[0]
 
@@ -71,7 +73,8 @@ class DLPackKind(Kind):
     def _stand_in(self, like: Array, shape: Shape, dtype: TypeName | None) -> Array:
         like_type = self._describe(like)[1]
         card = self.card(like)
-        if card is None and like_type in np.sctypeDict and "bfloat16" not in (like_type, dtype):
+        needs_ml_dtypes = {"bfloat16", "float8_e4m3fn"} & {like_type, dtype}
+        if card is None and like_type in np.sctypeDict and not needs_ml_dtypes:
             return np.empty(shape, dtype or like_type)
         torch = sys.modules.get("torch")  # tvm_ffi has imported it, if it is installed.
         if torch is None or not hasattr(torch, like_type):

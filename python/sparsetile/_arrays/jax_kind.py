@@ -16,6 +16,8 @@ def _device(array: Array) -> Any:
 
 
 class JaxKind(Kind):
+    has_views = False
+
     def __init__(self) -> None:
         # JAX's arrays are immutable: only those that no caller has seen may be written.
         self._unseen: WeakValueDictionary[int, Array] = WeakValueDictionary()

@@ -9,7 +9,7 @@ from sparsetile._native import library
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 
 Shape: TypeAlias = tuple[int, ...]
-TypeName: TypeAlias = Literal["bfloat16", "float32", "int8", "int32", "uint8"]
+TypeName: TypeAlias = Literal["bfloat16", "float32", "float8_e4m3fn", "int8", "int32", "uint8"]
 
 # DLPack's numbers for devices.
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
@@ -19,6 +19,9 @@ _NEEDS_COPY = "cannot be written in place, expected aligned numbers in the machi
 
 class Kind(ABC):
     """The arrays of one library."""
+
+    # Whether a slice and `swapaxes` give the same memory with other strides.
+    has_views = True
 
     def shape(self, array: Array) -> Shape:
         return tuple(array.shape)
@@ -115,13 +118,13 @@ class _Call:
 
 def numpy_type(name: TypeName) -> Any:
     """The type as NumPy and CuPy take it."""
-    if name != "bfloat16":
+    if name not in ("bfloat16", "float8_e4m3fn"):
         return name
     try:
-        from ml_dtypes import bfloat16
+        import ml_dtypes
     except ImportError:
-        raise Unsupported("sparsetile: a bfloat16 result needs `pip install ml_dtypes`") from None
-    return bfloat16
+        raise Unsupported(f"sparsetile: a {name} result needs `pip install ml_dtypes`") from None
+    return getattr(ml_dtypes, name)
 
 
 def unreadable(error: Exception) -> BufferError:

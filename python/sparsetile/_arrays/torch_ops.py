@@ -20,6 +20,7 @@ from sparsetile._mla import DENSE_MLA, SPARSE_MLA
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 from sparsetile._pages import READ_PAGES, WRITE_PAGES
 from sparsetile._rope import APPLY_ROPE
+from sparsetile.moe._rank import COMBINE, DISPATCH, ROUTE
 from sparsetile.moe._reduce import REDUCE_ROWS
 
 _library = torch.library.Library("sparsetile", "DEF")
@@ -54,6 +55,14 @@ _define(INDEX_SCORES, f"Tensor(a!) out, {_PAGES}, bool fill_outside")
 _define(SELECT_TOKENS, f"Tensor(a!) out, {_PAGES}, SymInt top_k")
 _define(TOP_K, "Tensor(a!) out, SymInt k")
 _define(REDUCE_ROWS, "Tensor(a!) out, SymInt? max_sms")
+_RANK = "Tensor(z!)? order, SymInt rank, SymInt ticket"
+_define(
+    DISPATCH,
+    "Tensor(a!) rows, Tensor(b!) starts, Tensor(c!) ends, Tensor(d!) routes, Tensor(e!)? scales, "
+    f"Tensor(f!)? tags, {_RANK}",
+)
+_define(ROUTE, f"Tensor(a!) routes, {_RANK}")
+_define(COMBINE, f"Tensor(a!) out, {_RANK}")
 _define(MERGE_STATES, "Tensor(a!) out, Tensor(b!) lse")
 _ATTENTION = (
     "Tensor(a!) out, Tensor(b!) lse, float? scale, float? softcap, bool causal, SymInt? window, "
