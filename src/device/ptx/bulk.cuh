@@ -4,21 +4,22 @@
 // Addresses and sizes are multiples of 16. A whole warp calls each with the same arguments, and one
 // lane acts, after every lane's earlier accesses.
 
-#include "device/ptx/thread.cuh"
+#include "device/ptx/copy.cuh"
 
 namespace sparsetile::ptx {
 
 /// Counts as one arrival on the mbarrier, whose phase also waits for the bytes.
 template <bool kAvailable = device::kHasSm90Instructions>
-ST_DEVICE void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier) {
+ST_DEVICE void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier,
+                         u64 policy = kEvictNormal) {
   static_assert(kAvailable);
   sync_warp();
   asm volatile(
       "{ .reg .pred p; elect.sync _|p, 0xffffffff;"
       " @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      " }" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier)
+      " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4; }" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 

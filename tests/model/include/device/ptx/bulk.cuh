@@ -1,10 +1,11 @@
 #pragma once
 
-#include "device/ptx/thread.cuh"
+#include "device/ptx/copy.cuh"
 
 namespace sparsetile::ptx {
 
-ST_DEVICE void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier) {
+ST_DEVICE void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier,
+                         u64 /*policy*/ = kEvictNormal) {
   sync_warp();
   if (thread_index() % 32 != 0) return;
   model::mbarrier_expect_bytes(barrier, bytes);
