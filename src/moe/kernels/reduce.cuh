@@ -85,7 +85,7 @@ class RowReducer {
   ST_DEVICE void run(const Policy& policy, const ReduceShape& shape, const Worker& worker) {
     if (shape.tokens <= 0 || shape.width <= 0) return;
     const RowCut cut = cut_row<Summer::kColumns>(shape, worker.count * worker.warps);
-    summer_.begin(shape.start, cut.piece_columns);
+    summer_.begin(shape.start);
     ST_NO_UNROLL
     for (u32 turn = 0;; ++turn) {
       if (worker.turns != nullptr) {

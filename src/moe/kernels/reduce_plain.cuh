@@ -102,7 +102,7 @@ class PlainSummer {
 
   ST_DEVICE explicit PlainSummer(u8* /*shared*/) {}
 
-  ST_DEVICE void begin(float start, int /*piece_columns*/) { start_ = start; }
+  ST_DEVICE void begin(float start) { start_ = start; }
 
   template <class List>
   ST_DEVICE void sum(List& sources, const Piece& piece, const Target& target) const {

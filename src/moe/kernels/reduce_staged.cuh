@@ -21,7 +21,7 @@ class StagedSummer {
   /// A piece of up to this many skips the others. Vectors past a piece hold stale numbers, whose
   /// sums are never stored.
   static constexpr int kFewVectors = 4;
-  /// Evicting the sources first gains 2% on few multiprocessors, and costs 1% on the whole card.
+  /// Evicting the sources first gains 2% on 24 multiprocessors, and costs 1% on the whole card.
   static constexpr u64 kCachePolicy = kBulkStore ? ptx::kEvictNormal : ptx::kEvictFirst;
 
   /// What a stage holds.
@@ -50,8 +50,7 @@ class StagedSummer {
     ptx::sync_warp();
   }
 
-  ST_DEVICE void begin(float start, int piece_columns) {
-    has_short_pieces_ = piece_columns <= kFewVectors * kWarpThreads * kVectorColumns;
+  ST_DEVICE void begin(float start) {
     start_ = start;
     ptx::fence_async_proxy_global();
   }
@@ -94,33 +93,25 @@ class StagedSummer {
     return stage;
   }
 
-  template <int kCount, bool kFirst>
-  ST_DEVICE void add_vectors(float weight) {
+  /// A piece's first source has code of its own, where clearing the sums costs no instruction.
+  template <bool kFirst>
+  ST_DEVICE void add_vectors(const Label& label) {
     ST_UNROLL
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
+      if (i == kFewVectors && label.bytes <= kFewVectors * kWarpVectorBytes) break;
       const Words4 columns = storage_.stages[oldest_][i][device::lane_index()];
       if constexpr (kFirst) sums_[i].reset(start_);
-      sums_[i].add(weight, columns);
-    }
-  }
-
-  /// A piece's first source has code of its own, where clearing the sums costs no instruction.
-  template <int kCount>
-  ST_DEVICE void add_vectors(float weight) {
-    if (is_first_) {
-      add_vectors<kCount, true>(weight);
-    } else {
-      add_vectors<kCount, false>(weight);
+      sums_[i].add(label.weight, columns);
     }
   }
 
   ST_DEVICE void add_oldest() {
     const Label label = storage_.labels[oldest_];
     ptx::mbarrier_wait(barrier(oldest_), parity_);
-    if (has_short_pieces_) {
-      add_vectors<kFewVectors>(label.weight);
+    if (is_first_) {
+      add_vectors<true>(label);
     } else {
-      add_vectors<kVectors>(label.weight);
+      add_vectors<false>(label);
     }
     is_first_ = label.target != nullptr;
     if (label.target != nullptr) store(label);
@@ -153,7 +144,6 @@ class StagedSummer {
   Storage& storage_;
   VectorSum<kType> sums_[kVectors] = {};
   float start_ = 0;
-  bool has_short_pieces_ = false;
   bool is_first_ = true;
   int oldest_ = 0;
   int newest_ = 0;
