@@ -51,7 +51,6 @@ class TokenPiece {
   ST_DEVICE void quantise() {
     ST_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      if (at(i) - lane_index() * 16 >= end_) break;
       const device::Chunk chunk = device::widen_chunk<kType>(vectors_[i]);
       const u32 exponent = device::group_exponent(chunk, kScaleColumns);
       const device::Words2 codes = device::quantise(chunk, exponent);
