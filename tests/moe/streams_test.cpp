@@ -99,7 +99,8 @@ TEST_P(MoeStreams, KernelsWaitForCreditsFromAForwarderOnOneMultiprocessor) {
   options.nodes = {0, 0, 0, 0, 0, 0, 0, 1};
   options.placement.assign(options.experts, 7);
   options.placement[0] = 0;
-  options.ring_tokens = 2;
+  // With one slot, only the credit keeps a source from overwriting what is still being read.
+  options.ring_tokens = 1;
   options.max_sms = 1;
   start(options);
   capture(layer(0));
