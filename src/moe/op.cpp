@@ -179,10 +179,10 @@ void check_combine(const Engine& engine, const Tensor& expert_rows, const Tensor
     }
     return argument;
   };
-  kCombine.memory(
-      std::array{matrix("expert_rows", expert_rows, engine.group().capacity(engine.rank())),
-                 check.routes(routes)},
-      std::array{matrix("out", out, options.max_tokens)});
+  const std::array inputs{
+      matrix("expert_rows", expert_rows, engine.group().capacity(engine.rank())),
+      check.routes(routes)};
+  kCombine.memory(inputs, std::array{matrix("out", out, options.max_tokens)});
 }
 
 /// Null if they cannot be this rank's.
