@@ -185,18 +185,8 @@ ST_DEVICE u32 fetch_keys(const Row& row, const CandidateList& list, i32 begin, i
   return spread;
 }
 
-/// Asks for the round of kBlockColumns from `first` on ahead of its use: into registers, or else
-/// into L2.
-template <bool kLoadsAhead, class Row>
-ST_DEVICE void ask_for_round(const Row& row, i32 first, WarpScores& scores) {
-  if constexpr (kLoadsAhead) {
-    scores.load(row, first);
-  } else {
-    row.prefetch(first + 32 * ptx::thread_index());
-  }
-}
-
-/// Lists the scores from `floor` up, a round of `part` at a time. The first has been asked for.
+/// Lists the scores from `floor` up, kBlockColumns of `part` at a time. With kLoadsAhead, each
+/// round is loaded during the one before, and `scores` has the first.
 template <bool kLoadsAhead, class Row>
 ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, const Window& part,
                                WarpScores& scores, u32 floor, CandidateList& list, i32 capacity) {
@@ -207,7 +197,7 @@ ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, const Win
     const i32 next = first + kBlockColumns;
     if constexpr (!kLoadsAhead) scores.load(row, first);
     u32 bits = scores.reaching(row, first, score_of(floor));
-    if (next < part.end) ask_for_round<kLoadsAhead>(row, next, scores);
+    if (kLoadsAhead && next < part.end) scores.load(row, next);
     const auto mine = static_cast<u32>(ptx::count_bits(bits));
     const u32 up_to_mine = device::warp_inclusive_sum(mine);
     const device::BlockSum sum = sum_warps(storage.counts[turn], up_to_mine);

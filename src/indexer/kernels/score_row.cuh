@@ -4,7 +4,6 @@
 // selection: `for_each(use)` has the block's threads call `use(key, position)` for every member,
 // and `at(index)` gives one by its place in ascending order. Past the end both give keys that lose.
 
-#include "device/ptx/copy.cuh"
 #include "indexer/kernels/radix.cuh"
 
 namespace sparsetile::indexer {
@@ -48,12 +47,6 @@ class ScoreRow {
         static_cast<const float*>(row_.data) + column + ahead);
     ST_UNROLL
     for (int i = 0; i < 4; ++i) scores[i] = ptx::bits_to_float(four.word[i]);
-  }
-
-  /// A hint to bring the line of `column` into L2.
-  ST_DEVICE void prefetch(i32 column) const {
-    if (kPacked && window.holds(column))
-      ptx::prefetch(static_cast<const float*>(row_.data) + column);
   }
 
   ST_DEVICE i32 size() const { return window.length(); }

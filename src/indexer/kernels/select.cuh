@@ -168,7 +168,7 @@ ST_DEVICE void select_top(const SelectParams& params) {
   if (lists) {
     take_sample(row, sample, params.samples);
     WarpScores scores;
-    ask_for_round<kLoadsAhead>(row, columns.start, scores);
+    if constexpr (kLoadsAhead) scores.load(row, columns.start);
     const u32 floor = find_floor(storage, sample, params.samples, rank);
     list_candidates<kLoadsAhead>(storage, row, columns, scores, floor, list, params.capacity);
     if (storage.parts > 1 && !join_lists(params, storage, list)) return;
