@@ -34,15 +34,6 @@ Visibility visibility_of(const Problem& problem) {
           .causal = problem.causal};
 }
 
-/// As Source::unit.
-i32 unit_of(const Tensor& tensor, const device::View<4>& view) {
-  if (view.strides[3] != 1) return 0;
-  const i64 elements = tensor.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
-  const std::uintptr_t bytes =
-      elements * size_of(tensor.dtype) | reinterpret_cast<std::uintptr_t>(tensor.data);
-  return bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 0;
-}
-
 device::TensorMap map_of(const Tensor& tensor, int rows, int heads) {
   return gpu::make_tensor_map(sliding_rows(tensor, rows),
                               {1, 1, rows, heads, device::kSlabRowBytes / size_of(tensor.dtype)},
@@ -52,7 +43,7 @@ device::TensorMap map_of(const Tensor& tensor, int rows, int heads) {
 Source source_of(const Tensor& tensor, int rows, bool aligned) {
   const device::View<4> view = gpu::make_view<4>(tensor);
   return {aligned ? map_of(tensor, rows, 1) : device::TensorMap{}, view,
-          static_cast<i32>(tensor.shape[3]), unit_of(tensor, view)};
+          static_cast<i32>(tensor.shape[3]), unit_of(tensor)};
 }
 
 PageTable pages_of(const Problem& problem) {
@@ -83,8 +74,9 @@ Results results_of(const Problem& problem) {
           .lse = gpu::make_view<3>(problem.lse),
           .sink = gpu::make_view<1>(problem.sink),
           .columns = static_cast<i32>(problem.value_dim()),
-          .aligned = unit_of(problem.out, out) == device::kPieceBytes &&
-                     is_near(1, problem.queries()) && is_near(2, problem.group_heads())};
+          .aligned = unit_of(problem.out) == device::kPieceBytes && is_near(1, problem.queries()) &&
+                     is_near(2, problem.group_heads()),
+          .has_words = unit_of(problem.out) != 0};
 }
 
 Rotation rotation_of(const Problem& problem) {

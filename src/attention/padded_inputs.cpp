@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "attention/plan.h"
 #include "core/arithmetic.h"
 #include "core/tensor.h"
 #include "device/shared_layout.h"
@@ -16,9 +17,12 @@ constexpr std::int64_t kRowsWorthACopy = 512;
 /// With more keys for each query, lengths or masks may well leave most of them unread.
 constexpr std::int64_t kMostCopiedKeysPerQuery = 8;
 
+/// Rows start on cache lines, unless that would more than double them.
 Dims padded_shape(const Tensor& tensor) {
   Dims shape = tensor.shape;
-  shape[3] = round_up<std::int64_t>(shape[3], device::kPieceColumns);
+  shape[3] = round_up<std::int64_t>(shape[3], 2 * shape[3] >= device::kSlabColumns
+                                                  ? device::kSlabColumns
+                                                  : device::kPieceColumns);
   return shape;
 }
 
@@ -43,7 +47,8 @@ PaddedInputs::PaddedInputs(const Problem& problem, const gpu::DeviceFacts& facts
       problem.keys() > kMostCopiedKeysPerQuery * problem.queries()) {
     return;
   }
-  q_bytes_ = padded_bytes(problem.q);
+  // A query is loaded once, so it is worth a copy only if cp.async cannot take it.
+  if (unit_of(problem.q) == 0) q_bytes_ = padded_bytes(problem.q);
   k_bytes_ = padded_bytes(problem.k);
   v_bytes_ = padded_bytes(problem.v);
 }

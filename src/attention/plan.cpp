@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
+#include "gpu/view.h"
 #include "mask/kernels/range.h"
 #include "mask/program.h"
 
@@ -195,6 +196,16 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
 }
 
 }  // namespace
+
+int unit_of(const Tensor& tensor) {
+  const device::View<4> view = gpu::make_view<4>(tensor);
+  if (view.strides[3] != 1) return 0;
+  const i64 elements = tensor.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
+  const std::uintptr_t bytes =
+      elements * size_of(tensor.dtype) | reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (bytes % device::kPieceBytes == 0) return device::kPieceBytes;
+  return bytes % sizeof(u32) == 0 ? sizeof(u32) : 0;
+}
 
 Tensor sliding_rows(const Tensor& tensor, int rows) {
   const std::int64_t stride = tensor.shape[1] > 1 ? tensor.strides[1] : device::kPieceBytes;

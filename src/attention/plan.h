@@ -67,6 +67,9 @@ Tiles plan_tiles(const Variant& variant);
 /// Throws Unsupported for a call past the GPU's limits.
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 
+/// As Source::unit.
+int unit_of(const Tensor& tensor);
+
 /// `[B, L, H, columns]` as TensorLoader's map sees it, for boxes of `rows` rows.
 Tensor sliding_rows(const Tensor& tensor, int rows);
 

@@ -113,8 +113,12 @@ class NumberWriter {
         const u32 pair = reinterpret_cast<const u32*>(
             staged_piece(staging, row, lane_index() / 4))[lane_index() % 4];
         const i64 offset = first + row_offset(results_.out, packing, first_row_ + row);
-        if (row < rows && columns > 0) out[offset] = static_cast<u16>(pair);
-        if (row < rows && columns > 1) out[offset + stride] = static_cast<u16>(pair >> 16);
+        const bool stores = row < rows && columns > 0;
+        if (stores && results_.has_words) *reinterpret_cast<u32*>(out + offset) = pair;
+        if (stores && !results_.has_words) {
+          out[offset] = static_cast<u16>(pair);
+          if (columns > 1) out[offset + stride] = static_cast<u16>(pair >> 16);
+        }
       }
     }
   }

@@ -100,7 +100,8 @@ struct CopyLoader {
     const i64 first = offset_of(view, item.batch, item.row, item.head);
     load<Landing>(params.q, 0, buffer, ring, number, [&](int held) {
       const int row = first_strip<Landing::kRows>(item) * kWarpRows + held;
-      return row < item.rows ? first + row_offset(view, item.packing, row) : kAbsent;
+      return row < item.rows ? address<Landing>(view, first + row_offset(view, item.packing, row))
+                             : kAbsent;
     });
   }
 
@@ -110,8 +111,10 @@ struct CopyLoader {
                                   u32 number) {
     const auto find = [&](int key) {
       const KeyPlace place = find_key(params.pages, step, key);
-      return place.page < 0 ? kAbsent
-                            : offset_of(source.view, place.page, place.row, step.item.kv_head);
+      return place.page < 0
+                 ? kAbsent
+                 : address<Landing>(source.view, offset_of(source.view, place.page, place.row,
+                                                           step.item.kv_head));
     };
     // On Hopper the copy engine takes such keys.
     if (!kIsHopper && source.unit == kPieceBytes && params.box_keys % kBoxRows == 0) {
@@ -129,22 +132,38 @@ struct CopyLoader {
   ST_DEVICE static void finish() { ptx::wait_for_copies(); }
 
  private:
-  /// In place of a row's offset.
-  static constexpr i64 kAbsent = i64{1} << 60;
+  /// In place of a row's address.
+  static constexpr u64 kAbsent = u64{1} << 60;
   /// The swizzle's period.
   static constexpr int kRowsAtOnce = 8;
 
   static constexpr int kBoxRows = 16;
 
+  template <class Landing>
+  ST_DEVICE static u64 address(const View<4>& view, i64 offset) {
+    return reinterpret_cast<u64>(view.data) + offset * Landing::kElementBytes;
+  }
+
+  struct Row {
+    u32 low;
+    u32 high;
+
+    ST_DEVICE bool exists() const { return high != kAbsent >> 32; }
+    ST_DEVICE const u8* at(i64 byte) const {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes trade addresses as numbers
+      return reinterpret_cast<const u8*>((u64{high} << 32 | low) + byte);
+    }
+  };
+
   /// Some rows of a tile, each known to one lane.
   struct Rows {
-    i64 own;     // the offset of this lane's row, in elements
+    u64 own;     // the address of this lane's row
     int column;  // the tile's first
     u8* target;
 
-    ST_DEVICE i64 offset(int row) const {
-      const u64 high = ptx::shuffle(static_cast<u32>(own >> 32), row);
-      return static_cast<i64>(high << 32 | ptx::shuffle(static_cast<u32>(own), row));
+    ST_DEVICE Row operator[](int row) const {
+      return {ptx::shuffle(static_cast<u32>(own), row),
+              ptx::shuffle(static_cast<u32>(own >> 32), row)};
     }
   };
 
@@ -154,12 +173,17 @@ struct CopyLoader {
   template <class Landing, class Ring, class Find>
   ST_DEVICE static void load(const Source& source, int column, u8* buffer, const Ring& ring,
                              u32 number, Find find) {
-    i64 next = find(lane_index());
+    // A look-up between the copies would queue behind them.
+    constexpr int kRuns = Landing::kRows / kRun<Landing>;
+    u64 found[kRuns];
+    ST_UNROLL
+    for (int run = 0; run < kRuns; ++run) found[run] = find(run * kWarpThreads + lane_index());
     ring.acquire(number);
     ST_NO_UNROLL
     for (int first = 0; first < Landing::kRows; first += kWarpThreads) {
-      const Rows rows{next, column, buffer + first * kSlabRowBytes};
-      next = find(first + kWarpThreads + lane_index());
+      const Rows rows{found[0], column, buffer + first * kSlabRowBytes};
+      ST_UNROLL
+      for (int run = 1; run < kRuns; ++run) found[run - 1] = found[run];
       if (source.unit == kPieceBytes) {
         copy_units<Landing, kPieceBytes>(source, rows);
       } else if (source.unit == sizeof(u32)) {
@@ -184,18 +208,22 @@ struct CopyLoader {
     const int byte = lane_index() % kRowLanes * kUnit;
     const int first_byte = rows.column * Landing::kElementBytes + byte;
     const int bytes_left = source.columns * Landing::kElementBytes - first_byte;
-    const u8* data = static_cast<const u8*>(source.view.data) + first_byte;
+    const int own_row = lane_index() / kRowLanes;
     const u32 target = ptx::shared_address(rows.target) + byte % kPieceBytes;
     ST_NO_UNROLL
     for (int first = 0; first < kRun<Landing>; first += kRowsAtOnce * kWarpCopies) {
       constexpr int kRounds = mask::least(kRowsAtOnce, kRun<Landing> / kWarpCopies);
+      Row sources[kRounds];
+      ST_UNROLL
+      for (int i = 0; i < kRounds; ++i) sources[i] = rows[first + i * kWarpCopies + own_row];
       ST_UNROLL
       for (int i = 0; i < kRounds; ++i) {
-        const int row = i * kWarpCopies + lane_index() / kRowLanes;
-        const i64 offset = rows.offset(first + row);
-        const bool exists = offset >> 32 != kAbsent >> 32;
-        const u8* from = data + offset * Landing::kElementBytes;
-        const u32 to = target + first * kSlabRowBytes + piece_offset(row, byte / kPieceBytes);
+        const int row = i * kWarpCopies;
+        const bool exists = sources[i].exists();
+        const u8* from = sources[i].at(first_byte);
+        const u32 to = target + first * kSlabRowBytes +
+                       piece_offset(row % kRowsAtOnce + own_row, byte / kPieceBytes) +
+                       row / kRowsAtOnce * kRowsAtOnce * kSlabRowBytes;
         ST_UNROLL
         for (int slab = 0; slab < Landing::kSlabs; ++slab) {
           const bool present = exists && slab * kSlabRowBytes < bytes_left;
@@ -221,16 +249,15 @@ struct CopyLoader {
     const int first_byte = boxes.column * Landing::kElementBytes + piece * kPieceBytes;
     const int bytes_left = source.columns * Landing::kElementBytes - first_byte;
     const i64 stride = source.view.strides[1] * Landing::kElementBytes;
-    const u8* data = static_cast<const u8*>(source.view.data) + (first_byte + own_row * stride);
     const u32 target = ptx::shared_address(boxes.target);
     const ptx::HintedCopier copiers[] = {
         {target + piece_offset(own_row, piece), passes_through},
         {target + piece_offset(kWarpCopies + own_row, piece), passes_through}};
     ST_UNROLL
     for (int first = 0; first < Landing::kRows; first += kBoxRows) {
-      const i64 offset = boxes.offset(first / kBoxRows);
-      const int rows_left = offset >> 32 == kAbsent >> 32 ? 0 : count - own_row;
-      const u8* from = data + offset * Landing::kElementBytes;
+      const Row box = boxes[first / kBoxRows];
+      const int rows_left = box.exists() ? count - own_row : 0;
+      const u8* from = box.at(first_byte + own_row * stride);
       ST_UNROLL
       for (int row = first; row < first + kBoxRows;
            row += kWarpCopies, from += kWarpCopies * stride) {
@@ -250,10 +277,10 @@ struct CopyLoader {
   ST_DEVICE static void copy_elements(const Source& source, const Rows& rows) {
     constexpr int kWordColumns = sizeof(u32) / Landing::kElementBytes;
     constexpr int kRows = 16 / kWordColumns;  // whose loads are in flight together
-    const i64 stride = source.view.strides[3];
-    const auto element = [&](i64 offset) -> u32 {
-      if constexpr (kWordColumns == 2) return static_cast<const u16*>(source.view.data)[offset];
-      return static_cast<const u8*>(source.view.data)[offset];
+    const i64 stride = source.view.strides[3] * Landing::kElementBytes;
+    const auto element = [](const u8* bytes) -> u32 {
+      if constexpr (kWordColumns == 2) return *reinterpret_cast<const u16*>(bytes);
+      return *bytes;
     };
     ST_NO_UNROLL
     for (int run = 0; run < Landing::kSlabs * kRun<Landing>; run += kRows) {
@@ -263,11 +290,11 @@ struct CopyLoader {
       u32 words[kRows] = {};
       ST_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const i64 offset = rows.offset(first + row);
+        const Row from = rows[first + row];
         ST_UNROLL
         for (int i = 0; i < kWordColumns; ++i) {
-          const bool present = offset != kAbsent && column + i < source.columns;
-          words[row] |= (present ? element(offset + (column + i) * stride) : 0)
+          const bool present = from.exists() && column + i < source.columns;
+          words[row] |= (present ? element(from.at((column + i) * stride)) : 0)
                         << (i * 8 * Landing::kElementBytes);
         }
       }

@@ -192,6 +192,8 @@ struct Results {
   /// Whether the rows of out are made of aligned 16-byte pieces, and those of a tile lie within
   /// 2^31 numbers of its first.
   bool aligned;
+  /// Whether they are made of aligned 4-byte words.
+  bool has_words;
 };
 
 struct AttentionParams {
