@@ -79,7 +79,7 @@ class Plan {
   /// What one thread needs.
   template <class Source, class Input>
   std::int64_t bytes(const Input& input, std::int64_t k) const {
-    return Source::bytes(input, block_rows_) + block_rows_ * Selector::bytes(k, columns_);
+    return Source::bytes(input, block_rows_) + block_rows_ * RowSelector::bytes(k, columns_);
   }
 
   std::int64_t rows() const { return rows_; }
@@ -126,7 +126,7 @@ class Plan {
   // Columns are split only where there are too few rows for the threads.
   void split(int threads, std::int64_t fewest_columns, std::int64_t k) {
     if (threads == 1) return;
-    const std::int64_t affordable = kBudget / rows_ / Selector::bytes(k, columns_);
+    const std::int64_t affordable = kBudget / rows_ / RowSelector::bytes(k, columns_);
     segments_ = std::min(
         {ceil_div(kTasksPerThread * threads, groups()), columns_ / fewest_columns, affordable});
     segments_ = std::max<std::int64_t>(segments_, 1);
@@ -141,7 +141,7 @@ class Plan {
   std::int64_t segments_ = 1;
 };
 
-void store_picks(Selector& selector, const Tensor& picks, std::int64_t row) {
+void store_picks(RowSelector& selector, const Tensor& picks, std::int64_t row) {
   const std::span<const std::uint32_t> positions = selector.positions();
   auto* to = static_cast<std::int32_t*>(picks.data) + row_offset(picks, row);
   for (std::int64_t i = 0; i < picks.shape[2]; ++i) {
@@ -162,14 +162,14 @@ struct Picker {
   }
 
   void scan(const RowBlock& block, std::span<const Columns> windows) {
-    for (Selector& selector : selectors) selector.clear();
+    for (RowSelector& selector : selectors) selector.clear();
     source.scan(block, windows, [&](int row, std::int64_t column, std::span<const float> scores) {
       selectors[row].add(column, scores);
     });
   }
 
   Source source;
-  std::vector<Selector> selectors;
+  std::vector<RowSelector> selectors;
 };
 
 template <class Source, class Input>
@@ -178,7 +178,7 @@ void pick(const Input& input, const Plan& plan, const Tensor& picks, int threads
   const std::int64_t k = picks.shape[2];
   const std::int64_t segments = plan.segments();
   threads = std::clamp(static_cast<int>(kBudget / plan.bytes<Source>(input, k)), 1, threads);
-  std::vector<Selector::Picks> parts(segments > 1 ? plan.rows() * segments : 0);
+  std::vector<RowSelector::Picks> parts(segments > 1 ? plan.rows() * segments : 0);
 
   const auto run_task = [&](std::int64_t task, Picker<Source>& picker) {
     plan.for_each_block(task, [&](const RowBlock& block, std::int64_t segment, auto windows) {
@@ -195,12 +195,12 @@ void pick(const Input& input, const Plan& plan, const Tensor& picks, int threads
   cpu::parallel_for_with<Picker<Source>>(plan.tasks(), threads, run_task, kernels, input, plan, k);
   if (segments == 1) return;
 
-  const auto merge_row = [&](std::int64_t row, Selector& selector) {
+  const auto merge_row = [&](std::int64_t row, RowSelector& selector) {
     selector.clear();
     for (std::int64_t i = 0; i < segments; ++i) selector.add(parts[row * segments + i]);
     store_picks(selector, picks, row);
   };
-  cpu::parallel_for_with<Selector>(plan.rows(), threads, merge_row, kernels, k, plan.columns());
+  cpu::parallel_for_with<RowSelector>(plan.rows(), threads, merge_row, kernels, k, plan.columns());
 }
 
 void fill_outside(const Tensor& scores, std::int64_t row, const Columns& window) {

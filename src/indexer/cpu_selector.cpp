@@ -53,7 +53,7 @@ Cut find_cut(const cpu::Kernels& kernels, std::span<const float> scores, float f
 
 }  // namespace
 
-Selector::Selector(const cpu::Kernels& kernels, std::int64_t k, std::int64_t columns)
+RowSelector::RowSelector(const cpu::Kernels& kernels, std::int64_t k, std::int64_t columns)
     : kernels_(kernels),
       k_(static_cast<int>(k)),
       scores_(capacity(k, columns)),
@@ -61,17 +61,17 @@ Selector::Selector(const cpu::Kernels& kernels, std::int64_t k, std::int64_t col
   clear();
 }
 
-std::int64_t Selector::bytes(std::int64_t k, std::int64_t columns) {
+std::int64_t RowSelector::bytes(std::int64_t k, std::int64_t columns) {
   return capacity(k, columns) * std::int64_t{sizeof(float) + sizeof(std::uint32_t)};
 }
 
-void Selector::clear() {
+void RowSelector::clear() {
   count_ = 0;
   bar_ = -kInfinity;
 }
 
 // A later score that equals the bar has lost the tie, and NaN is above nothing.
-void Selector::add(std::int64_t first_position, std::span<const float> scores) {
+void RowSelector::add(std::int64_t first_position, std::span<const float> scores) {
   for (std::size_t at = 0; at < scores.size(); at += kBatch) {
     if (room() < kBatch) prune();
     const auto batch = scores.subspan(at, std::min<std::size_t>(kBatch, scores.size() - at));
@@ -80,7 +80,7 @@ void Selector::add(std::int64_t first_position, std::span<const float> scores) {
   }
 }
 
-void Selector::add(const Picks& part) {
+void RowSelector::add(const Picks& part) {
   for (std::size_t i = 0; i < part.scores.size(); ++i) {
     if (room() == 0) prune();
     scores_[count_] = part.scores[i];
@@ -89,7 +89,7 @@ void Selector::add(const Picks& part) {
   }
 }
 
-void Selector::prune() {
+void RowSelector::prune() {
   if (count_ <= k_) return;
   auto [bar, ties] = find_cut(kernels_, std::span(scores_).first(count_), bar_, k_);
   int kept = 0;
@@ -104,12 +104,12 @@ void Selector::prune() {
   bar_ = bar;
 }
 
-std::span<const std::uint32_t> Selector::positions() {
+std::span<const std::uint32_t> RowSelector::positions() {
   prune();
   return std::span(positions_).first(count_);
 }
 
-Selector::Picks Selector::picks() {
+RowSelector::Picks RowSelector::picks() {
   prune();
   return {.scores = {scores_.begin(), scores_.begin() + count_},
           .positions = {positions_.begin(), positions_.begin() + count_}};

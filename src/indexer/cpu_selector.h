@@ -10,7 +10,7 @@ namespace sparsetile::indexer {
 
 /// The exact top k of scores that arrive in order of position. It keeps those above a bar, and when
 /// they fill its room, drops all but the best k and raises the bar. Time is linear in the scores.
-class Selector {
+class RowSelector {
  public:
   struct Picks {
     std::vector<float> scores;
@@ -18,7 +18,7 @@ class Selector {
   };
 
   /// For rows of at most `columns` scores.
-  Selector(const cpu::Kernels& kernels, std::int64_t k, std::int64_t columns);
+  RowSelector(const cpu::Kernels& kernels, std::int64_t k, std::int64_t columns);
 
   static std::int64_t bytes(std::int64_t k, std::int64_t columns);
 
