@@ -57,7 +57,7 @@ add_test(NAME model.mla.sm_80 COMMAND sparsetile_model_op_tests
 set_property(TEST model.mla.sm_80 PROPERTY ENVIRONMENT
   SPARSETILE_ARCH=sm_80 SPARSETILE_REQUIRE_GPU=1)
 
-# A sample of every family, as the card with the fewest instructions and the least shared memory.
+# A sample of every other family, as the card with the fewest instructions and the least shared memory.
 set(portable_sample
   AttentionContract.EveryBlockSize/Gpu
   AttentionSoftmax.LogitsMayRiseAndFallAtAnyRate/Gpu
@@ -67,6 +67,7 @@ set(portable_sample
   Indexer.SpeculativeTokensOverAnyPageSize/Gpu
   MergeStates.UsesTheNaturalLogarithm/Gpu
   Paging.WritesTheDocumentedBytes/Gpu
+  StridedCopy.KeepsEveryBit/Gpu
 )
 list(JOIN portable_sample ":" portable_sample)
 add_test(NAME model.portable COMMAND sparsetile_model_op_tests --gtest_filter=${portable_sample})

@@ -63,7 +63,8 @@ ST_DEVICE void take_sample(const Row& row, device::Words4* sample, i32 samples) 
   ST_NO_UNROLL
   for (u32 four = ptx::thread_index(); four < static_cast<u32>(samples) / 4;
        four += kSelectThreads) {
-    const auto run = static_cast<i32>((static_cast<float>(four / 2) + 0.5F) * spacing);
+    const u32 pair = four / 2;
+    const auto run = static_cast<i32>((static_cast<float>(pair) + 0.5F) * spacing);
     const i32 column = first + run * kSampleRun + static_cast<i32>(four % 2 * 4);
     float scores[4];
     if (row.has_fours(column, 4)) {
