@@ -107,6 +107,16 @@ TEST_P(AttentionContract, DecodeWithManyHeadsAGroup) {
   }
 }
 
+// Outside Hopper, a block holds only some of such a tile's rows at a time.
+TEST_P(AttentionContract, WideHeadsFillWholeTiles) {
+  constexpr Key kWide{DType::kBFloat16, 256, 256};
+  EXPECT_TRUE(is_right(with_blocks(kWide, 200, 100, {16, 32}), device()));
+  Case few_queries = plain_case(kWide, 5, 700);
+  few_queries.group_heads = 20;
+  few_queries.causal = few_queries.sink = true;
+  EXPECT_TRUE(is_right(few_queries, device()));
+}
+
 TEST_P(AttentionContract, ALongRowOfBlocks) {
   Case spec = with_blocks(kSmall, 20, 9000, {16, 16});
   spec.visited_eighths = 1;

@@ -60,8 +60,9 @@ set_property(TEST model.mla.sm_80 PROPERTY ENVIRONMENT
 # A sample of every other family, as the card with the fewest instructions and the least shared memory.
 set(portable_sample
   AttentionContract.EveryBlockSize/Gpu
-  AttentionSoftmax.LogitsMayRiseAndFallAtAnyRate/Gpu
-  PagedAttention.LongKeysAreSplit/Gpu
+  AttentionContract.WideHeadsFillWholeTiles/Gpu
+  AttentionSoftmax.ARowRescalesAlikeWithAndWithoutItsNeighbours/Gpu
+  PagedAttention.RandomCalls/Gpu
   Indexer.HeadCountsAndPicksWithoutPadding/Gpu
   Indexer.LongRowsGoRoundTheRingOfKeys/Gpu
   Indexer.SpeculativeTokensOverAnyPageSize/Gpu
