@@ -102,7 +102,8 @@ class Engine;
 ///
 /// A call that one rank refuses, or in which a rank overflows, is an InvalidArgument on all, and
 /// the group stays usable. After a Timeout, or calls out of order, every call throws. On the GPU,
-/// `check` throws what the host cannot see at once; later calls throw only what ends the group.
+/// what the host cannot see at once is thrown by `check`, or by a later `combine` once it has taken
+/// part. Any later call throws what ends the group.
 class SPARSETILE_API Rank {
  public:
   explicit Rank(std::unique_ptr<Engine> engine);

@@ -6,7 +6,7 @@
 namespace sparsetile::moe {
 
 /// The processes of an MPI communicator, for `join`. All of them call it, after `MPI_Init`, and it
-/// waits `timeout` seconds for each at every step of joining.
+/// waits `timeout` seconds for them. Each step of joining may then take as long, and at least 60 s.
 ///
 /// `handle` is `MPI_Comm_c2f(communicator)`, or mpi4py's `py2f()`. The MPI is the one that the
 /// process has loaded: Open MPI, or one with MPICH's ABI. The ranks greet each other on the

@@ -11,6 +11,10 @@
 
 namespace sparsetile::moe {
 
+/// What a step may take once every rank has come. Compiling kernels and starting NCCL take seconds,
+/// however short the group's time-out is.
+inline constexpr double kLeastSetUpSeconds = 60;
+
 template <class T>
 std::vector<T> gather(const Communicator& communicator, const T& mine) {
   std::vector<T> all(communicator.ranks);

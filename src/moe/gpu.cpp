@@ -45,7 +45,11 @@ class GpuEngine : public Engine {
   }
 
   void combine(const CombineCall& call, void* stream) override {
+    const bool has_fault = std::atomic_ref(map_.shape.status->passing).load() != 0;
     run_call(true, stream, [&] { queue_combine(call); });
+    // Ranks see a fault at different times, so the call that reports one must still take part. A
+    // dispatch could not: its combine would be missing.
+    if (has_fault && !captures_ && !call.refusal) check(stream);
   }
 
   void check(void* stream) override {
@@ -99,6 +103,7 @@ class GpuEngine : public Engine {
   void throw_if_failed() const {
     throw_if_device_failed();
     if (failure_) std::rethrow_exception(failure_);
+    if (missing_) group_.raise(Fault::of(Trouble::kTimeout, orders_.in_combine, *missing_));
     transport_->check();
   }
 
@@ -143,6 +148,8 @@ class GpuEngine : public Engine {
     });
   }
 
+  int sum_levels() const { return map_.shape.nodes > 1 ? 3 : 2; }
+
   /// The orders of a round's first kernel, which needs its slot of the ring free.
   StepOrders credit(int round, int round_steps) const {
     const int slots = map_.shape.slots;
@@ -177,9 +184,12 @@ class GpuEngine : public Engine {
   }
 
   /// Other ranks may queue the combine of a failed dispatch before they know of it. Its kernels do
-  /// nothing, but its exchanges need their other halves.
+  /// nothing, but they count as launches, and its exchanges need their other halves.
   void forgo_combine() {
-    if (!captures_) transport_->reach({mark_.dispatches, INT64_MAX});
+    if (!captures_) {
+      mark_.launches += i64{map_.shape.rounds} * sum_levels();
+      transport_->reach(mark_);
+    }
     for (int round = 0; round < map_.shape.rounds && map_.exchanges; ++round) {
       exchange(crossings_.sums(round, crossings_.unread_counts()));
     }
@@ -270,7 +280,7 @@ class GpuEngine : public Engine {
         params.cost = cost;
         launch(kernels_.sum_for(params), params, true, blocks_);
       };
-      sum(Level::kRank, credit(round, shape.nodes > 1 ? 3 : 2));
+      sum(Level::kRank, credit(round, sum_levels()));
       if (map_.exchanges) {
         const Exchange messages = crossings_.sums(round, counts);
         sum(Level::kNode, {.before_exchange = true}, {.fixed = messages.sent_bytes()});
@@ -289,6 +299,7 @@ class GpuEngine : public Engine {
   WindowMap map_;
   const Crossings crossings_;
   const StepKernels kernels_;
+  /// Freeing it waits for the card, so no kernel outlives the transport's windows.
   const gpu::HostBuffer status_;
 
   /// Keeps calls in order when the caller changes streams.

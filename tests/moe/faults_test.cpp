@@ -2,6 +2,7 @@
 
 #include <array>
 #include <barrier>
+#include <chrono>
 #include <thread>
 
 #include "moe/group_fixture.h"
@@ -53,6 +54,43 @@ TEST_P(MoeFaults, TooManyTokensOnOneRankAreAnErrorOnAll) {
     expect_error_on_all(
         crossing, [](LayerPass& pass) { pass.tokens.expert_ids.shape[0] = 13; }, "dispatch",
         "rank 1 has 13 tokens, expected at most max_tokens, 12", "rank 1 has 13 tokens");
+  }
+}
+
+TEST_P(MoeFaults, ARankThatNeverChecksGetsTheErrorFromItsCombine) {
+  for (const Crossing crossing : crossings()) {
+    auto ranks = make_group(3, small_options({0, 0, 1}), crossing);
+    on_each_rank(ranks, [&](moe::Rank& rank) {
+      LayerPass pass(rank, kSoundLayer);
+      if (rank.index() == 1) pass.tokens.expert_ids.shape[0] = 13;
+      const auto layer = [&] {
+        pass.dispatch();
+        rank.traffic();  // Only to wait for the card.
+        pass.combine();
+      };
+      EXPECT_TRUE(refuses<InvalidArgument>(layer, "dispatch", "rank 1 has 13 tokens"));
+      EXPECT_TRUE(LayerPass(rank, kSoundLayer).run());
+    });
+  }
+}
+
+TEST_P(MoeFaults, ADispatchCanBeCombinedAfterALaterOneFailed) {
+  for (const Crossing crossing : crossings()) {
+    moe::GroupOptions options = small_options({0, 0, 1});
+    options.timeout = 10;
+    auto ranks = make_group(3, options, crossing);
+    on_each_rank(ranks, [&](moe::Rank& rank) {
+      LayerPass sound(rank, kSoundLayer);
+      LayerPass spoilt(rank, kSoundLayer);
+      if (rank.index() == 1) spoilt.tokens.expert_ids.shape[0] = 13;
+      sound.dispatch();
+      EXPECT_TRUE(refuses<InvalidArgument>([&] { spoilt.run(); }, "dispatch", "rank 1 has 13"));
+      // The others share its stream, so they must not run ahead.
+      if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      sound.combine();
+      rank.check();
+      EXPECT_TRUE(sound.got_its_sums());
+    });
   }
 }
 
@@ -140,7 +178,14 @@ TEST_P(MoeFaults, NamesARankThatNeverCalls) {
   on_each_rank(ranks, [&](moe::Rank& rank) {
     LayerPass pass(rank, kSoundLayer);
     ready.arrive_and_wait();
-    if (rank.index() != 2) expect_timeout_naming(2, rank, pass, false);
+    const auto unchecked_layer = [&] {
+      pass.dispatch();
+      pass.combine();
+    };
+    if (rank.index() == 0) expect_timeout_naming(2, rank, pass, false);
+    if (rank.index() == 1) {
+      EXPECT_TRUE(refuses<Timeout>(unchecked_layer, "dispatch", "rank 2 "));
+    }
   });
 }
 

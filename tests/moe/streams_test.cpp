@@ -181,6 +181,21 @@ TEST_P(MoeStreams, CallsOnOtherStreamsAndUsersOfTheirArraysAreOrdered) {
   });
 }
 
+TEST_P(MoeStreams, DroppingAGroupLeavesACaptureIntact) {
+  std::vector<moe::Rank> old = moe::local_group(2, small_options());
+  std::vector<moe::Rank> ranks = moe::local_group(1, small_options());
+  const gpu::Stream stream(0);
+  LayerPass pass(ranks[0], {.tokens = {5}, .identity = true}, stream.handle());
+  const gpu::Graph graph(stream, [&](void* /*stream*/) {
+    pass.dispatch();
+    old.clear();
+    pass.combine();
+  });
+  graph.replay(stream);
+  ranks[0].check({stream.handle()});
+  EXPECT_TRUE(pass.got_its_sums());
+}
+
 SPARSETILE_TEST_ON(MoeStreams, Backend::kGpu);
 
 }  // namespace

@@ -4,8 +4,10 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <chrono>
 #include <cstring>
 #include <numeric>
+#include <thread>
 
 #include "core/tensor.h"
 #include "moe/collective.h"
@@ -129,6 +131,12 @@ TEST_F(OverMpi, RefusesBadArguments) {
   }
   EXPECT_TRUE(refuses<InvalidArgument>([] { moe::mpi_communicator(world(), 0); },
                                        "mpi_communicator", "timeout is 0"));
+}
+
+TEST_F(OverMpi, AllowsARankThatHasComeLongerThanTheTimeOutToJoin) {
+  const moe::Communicator impatient = moe::mpi_communicator(world(), kShortSeconds);
+  if (impatient.rank == 2) std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+  EXPECT_EQ(moe::join(impatient, mpi_options({})).index(), impatient.rank);
 }
 
 TEST_F(OverMpi, NamesARankThatNeverJoins) {

@@ -101,6 +101,8 @@ void release(int device, DriverCall<void*> Driver::*destroy, void* handle) noexc
   }
   try {
     const DeviceScope scope(device);
+    // A garbage collector may drop the owner in the middle of a capture.
+    const SetUpScope outside_any_graph;
     (driver().*destroy)(handle);
   } catch (const Error&) {
     return;

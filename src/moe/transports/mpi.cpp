@@ -7,6 +7,7 @@
 #include <set>
 #include <thread>
 
+#include "moe/collective.h"
 #include "moe/transports/mpi_library.h"
 #include "sparsetile/moe_mpi.h"
 
@@ -115,6 +116,7 @@ class MpiChannel {
     const std::byte greeting{};
     std::vector<std::byte> greetings(ranks_);
     all_gather({&greeting, 1}, greetings);
+    timeout_ = std::max(timeout, kLeastSetUpSeconds);
     communicator_ = duplicate(parent);
   }
 

@@ -16,8 +16,6 @@
 namespace sparsetile::moe {
 namespace {
 
-/// NCCL takes seconds to start, however short the group's time-out is.
-constexpr double kLeastSetUpSeconds = 60;
 /// NCCL's closing lasts until the graphs that use it are gone, which may be after the rank.
 constexpr double kClosingSeconds = 2;
 constexpr int kMostNcclBlocks = 32;
