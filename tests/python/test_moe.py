@@ -1,6 +1,8 @@
 """Dispatch and combine between threads. The C++ tests cover routings and topologies."""
 
 import copy
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from moe_cases import (
     tokens_of,
     torch_groups,
 )
+from sparsetile.moe import _torch_launcher
 from support import BareArray, from_numpy, stall, to_jax, to_numpy
 
 LIKE = torch.empty(0, dtype=torch.bfloat16)
@@ -233,6 +236,19 @@ def test_a_rank_that_never_joins_is_named():
         st.moe.join(torch_groups(2)[0], like=LIKE, timeout=0.05, **SIZES)
     with pytest.raises(st.InvalidArgument, match="join: group is of type str"):
         st.moe.join("world", like=LIKE, **SIZES)
+
+
+def test_setting_up_may_outlast_the_timeout(monkeypatch):
+    gather = _torch_launcher._Peers.gather
+
+    def slow_second_step(peers, *arguments):
+        if (peers.rank, peers._gathers) == (1, 1):
+            time.sleep(1.2)
+        gather(peers, *arguments)
+
+    monkeypatch.setattr(_torch_launcher._Peers, "gather", slow_second_step)
+    join = partial(st.moe.join, like=LIKE, timeout=1, **SIZES)
+    assert [rank.index for rank in in_threads(join, torch_groups(2))] == [0, 1]
 
 
 @pytest.mark.gpu

@@ -25,7 +25,8 @@ _RANK_LIMIT = 1 << 16
 @cache
 def _release_the_gil() -> None:
     """Ranks wait for each other, so this must hold whatever tvm_ffi's default has been set to."""
-    for name in ("join", "refuse_to_join", "dispatch", "route", "combine", "refuse", "check"):
+    calls = ("dispatch", "route", "combine", "refuse", "check", "traffic")
+    for name in ("join", "refuse_to_join", "release_rank", *calls):
         native(name).release_gil = True
 
 
@@ -57,6 +58,12 @@ def local_group(
     top_k: int,
     max_tokens: int,
     like: Array | Sequence[Array],
+    nodes: Sequence[int] | None = None,
+    placement: Sequence[int] | None = None,
+    align: int = 1,
+    capacity: int | None = None,
+    max_sms: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
     **options: Any,
 ) -> list[Rank]:
     """Makes `n` ranks in this process, each to be called from its own thread.
@@ -65,17 +72,17 @@ def local_group(
         max_tokens: The most tokens that one rank gives to one dispatch.
         like: An array of the kind, type and device that tokens will have, or a list with one for
             each rank, to put the ranks on several cards.
-
-    Options:
         nodes: Each rank's node. The default is one node.
         placement: Each expert's rank. The default is consecutive runs, the first `experts % n`
             ranks holding one more.
         align: Each local expert's rows start at a multiple of it.
         capacity: The rows that a rank can receive, padding included. The default is the worst case.
+        max_sms: The most multiprocessors that a rank takes. The default is its share of the card.
+        timeout: Seconds that a rank waits for another.
+
+    Further options:
         rows_per_expert: Local expert `e` starts at row `e * rows_per_expert` whatever the counts,
             as a masked grouped GEMM wants. It takes the place of `align` and `capacity`.
-        max_sms: The most multiprocessors that a rank takes. The default is its share of the card.
-        timeout: Seconds that a rank waits for another, by default 60.
         exact: For prefill over NCCL. Calls read the counts back and send only the rows in use, so
             they synchronise and cannot be captured.
         fp8_only: Every dispatch is FP8, which halves its buffers.
@@ -83,6 +90,8 @@ def local_group(
         tag_words: The width of `dispatch`'s `tags`.
     """
     sizes = {"experts": experts, "hidden": hidden, "top_k": top_k, "max_tokens": max_tokens}
+    options |= {"nodes": nodes, "placement": placement, "align": align, "capacity": capacity}
+    options |= {"max_sms": max_sms, "timeout": timeout}
     checked = Options("local_group", sizes | options)
     n = integer("local_group", "n", n)
     listed = isinstance(like, list | tuple)

@@ -90,7 +90,7 @@ class Rank:
 
     A call that one rank refuses, or in which one overflows, is an InvalidArgument on all, and the
     group stays usable. After a Timeout every call raises. On the GPU, an error that the host
-    cannot see at once is raised by `check`.
+    cannot see at once is raised by `check` or by a later `combine`.
 
     Attributes:
         index, ranks: This rank's number, and how many there are.

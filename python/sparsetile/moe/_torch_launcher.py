@@ -26,6 +26,8 @@ _Address, _Size, _Messages = ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(_M
 _GATHER = ctypes.CFUNCTYPE(_Address, _Address, _Address, _Size)
 _EXCHANGE = ctypes.CFUNCTYPE(_Address, _Messages, _Size, _Messages, _Size)
 _TROUBLE_BYTES = 1024
+# Once every rank has come, compiling kernels takes seconds, however short the group's time-out is.
+_LEAST_SET_UP_SECONDS = 60
 
 
 def _callback(signature: Any, function: Callable[..., None]) -> Any:
@@ -48,29 +50,32 @@ def _wait_of(seconds: float) -> timedelta:
     return timedelta(seconds=max(seconds, 0.001))
 
 
+def _silence(peers: Iterable[int], seconds: float) -> Timeout:
+    names = " and ".join(f"rank {peer}" for peer in sorted(peers))
+    return Timeout(f"{names} has gone, or did not answer within {seconds:g} s")
+
+
 class _Peers:
     def __init__(self, group: Any, timeout: float) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self._timeout = timeout
+        self._set_up_seconds = max(timeout, _LEAST_SET_UP_SECONDS)
         store = group.get_group_store()
         joins = store.add(f"sparsetile/joins/{self.rank}", 1)
         self._store = dist.PrefixStore(f"sparsetile/{joins}", store)
         self._gathers = 0
         self._gloo: Any = None
 
-    def _silence(self, peers: Iterable[int]) -> Timeout:
-        names = " and ".join(f"rank {peer}" for peer in sorted(peers))
-        return Timeout(f"{names} has gone, or did not answer within {self._timeout:g} s")
-
     def gather(self, mine: int, everyone: int, size: int) -> None:
+        seconds = self._set_up_seconds if self._gathers else self._timeout
         self._gathers += 1
         keys = [f"{self._gathers}/{rank}" for rank in range(self.ranks)]
         self._store.set(keys[self.rank], ctypes.string_at(mine, size))
         try:
-            self._store.wait(keys, _wait_of(self._timeout))
+            self._store.wait(keys, _wait_of(seconds))
         except RuntimeError:
             if missing := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
-                raise self._silence(missing) from None
+                raise _silence(missing, seconds) from None
         ctypes.memmove(everyone, b"".join(self._store.multi_get(keys)), size * self.ranks)
 
     def connect(self) -> None:
@@ -79,7 +84,7 @@ class _Peers:
         store = dist.PrefixStore("gloo", self._store)
         try:
             self._gloo = dist.ProcessGroupGloo(
-                store, self.rank, self.ranks, _wait_of(self._timeout)
+                store, self.rank, self.ranks, _wait_of(self._set_up_seconds)
             )
         except RuntimeError as error:
             raise Timeout(f"join: Gloo could not connect the ranks: {error}") from None
@@ -109,7 +114,7 @@ class _Peers:
             except RuntimeError:
                 failed.add(peer)
         if failed:
-            raise self._silence(failed)
+            raise _silence(failed, self._timeout)
 
 
 class TorchLauncher(Launcher):
