@@ -91,8 +91,12 @@ class Consumer {
     }
     const u32 next_flags = Block::await_step(step + 1);
     ptx::wgmma_wait<1>();
-    to_logits(scores, step, flags, visible);
-    weigh(scores, scale_in(step));
+    if (sees_nothing(flags, visible)) {
+      drop(scores, step);
+    } else {
+      to_logits(scores, step, flags, visible);
+      weigh(scores, scale_in(step));
+    }
     end_sum(step - 1);
     if (flags & Step::kFirst) store(step - 1, normalisers);
     has_sum_ = !(flags & Step::kFirst);
@@ -151,6 +155,19 @@ class Consumer {
     ptx::pin(out_);
     Block::values().release(step);
     keep_weights();
+  }
+
+  /// A partial block often has whole strips that its function hides.
+  ST_DEVICE static bool sees_nothing(u32 flags, const Slots& visible) {
+    return Block::Functions::kHasMask && (flags & Step::kMasked) &&
+           ptx::ballot((visible.of_row[0] | visible.of_row[1]) != 0) == 0;
+  }
+
+  ST_DEVICE void drop(Scores& scores, u32 step) {
+    ptx::pin(scores);
+    Block::keys().release(step);
+    ST_UNROLL
+    for (int i = 0; i < 4 * kKeySteps; ++i) next_weights_[i / 4][i % 4] = 0;
   }
 
   ST_DEVICE void to_logits(Scores& scores, u32 step, u32 flags, const Slots& visible) {

@@ -45,8 +45,18 @@ ST_DEVICE const u8* staged_piece(const u8* staging, u32 row, u32 piece) {
          (piece ^ row % 8) * kPieceBytes;
 }
 
+/// How a warp shares out its staged rows.
+struct WriterLanes {
+  static constexpr int kRowPieces = kSlabColumns / kPieceColumns;
+  static constexpr int kRowsAtOnce = kWarpThreads / kRowPieces;
+  static constexpr int kRounds = kWarpRows / kRowsAtOnce;
+
+  ST_DEVICE static int piece() { return lane_index() % kRowPieces; }
+  ST_DEVICE static int first_row() { return lane_index() / kRowPieces; }
+};
+
 /// Writes staged slabs to an aligned out. A lane has the same piece of every fourth row.
-class PieceWriter {
+class PieceWriter : WriterLanes {
  public:
   ST_DEVICE PieceWriter(const Results& results, const Item& item, int strip)
       : columns_(results.columns - item.column - piece() * kPieceColumns),
@@ -80,55 +90,59 @@ class PieceWriter {
   }
 
  private:
-  static constexpr int kPieces = kSlabColumns / kPieceColumns;
-  static constexpr int kRowsAtOnce = kWarpThreads / kPieces;
-  static constexpr int kRounds = kWarpRows / kRowsAtOnce;
-
-  ST_DEVICE static int piece() { return lane_index() % kPieces; }
-  ST_DEVICE static int first_row() { return lane_index() / kPieces; }
-
   int columns_;
   int rows_;
   u16* targets_[kRounds];
 };
 
-/// Writes staged slabs to any out. A lane has two columns of every row.
-class NumberWriter {
+/// Writes staged slabs to any out. Eight lanes share every fourth row, a word or a number at a
+/// time.
+class NumberWriter : WriterLanes {
  public:
   ST_DEVICE NumberWriter(const Results& results, const Item& item, int strip)
-      : results_(results), item_(item), first_row_(strip * kWarpRows) {}
+      : results_(results),
+        columns_(results.columns - item.column),
+        rows_(item.rows - strip * kWarpRows - first_row()) {
+    ST_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const int row = strip * kWarpRows + first_row() + i * kRowsAtOnce;
+      offsets_[i] = item.out + row_offset(results.out, item.packing, row);
+    }
+  }
 
-  ST_DEVICE void write(const u8* staging, int first_column) const {
-    const int column = first_column + 2 * lane_index();
-    const int columns = results_.columns - item_.column - column;
-    const int rows = mask::least(item_.rows - first_row_, kWarpRows);
-    const Packing packing = item_.packing;
-    const i64 stride = results_.out.strides[3];
-    const i64 first = item_.out + column * stride;
-    u16* out = static_cast<u16*>(results_.out.data);
+  ST_DEVICE void write(const u8* staging, int column) const {
+    results_.has_words ? write_as<u32>(staging, column) : write_as<u16>(staging, column);
+  }
+
+ private:
+  template <class T>
+  ST_DEVICE void write_as(const u8* staging, int first_column) const {
+    constexpr u32 kColumns = sizeof(T) / sizeof(u16);
     ST_NO_UNROLL
-    for (int run = 0; run < rows; run += kRowsAtOnce) {
+    for (u32 own = piece() * kColumns; own < kSlabColumns; own += kRowPieces * kColumns) {
+      const int column = first_column + static_cast<int>(own);
+      const i64 offset = column * results_.out.strides[3];
+      T values[kRounds];
       ST_UNROLL
-      for (int row = run; row < run + kRowsAtOnce; ++row) {
-        const u32 pair = reinterpret_cast<const u32*>(
-            staged_piece(staging, row, lane_index() / 4))[lane_index() % 4];
-        const i64 offset = first + row_offset(results_.out, packing, first_row_ + row);
-        const bool stores = row < rows && columns > 0;
-        if (stores && results_.has_words) *reinterpret_cast<u32*>(out + offset) = pair;
-        if (stores && !results_.has_words) {
-          out[offset] = static_cast<u16>(pair);
-          if (columns > 1) out[offset + stride] = static_cast<u16>(pair >> 16);
+      for (int i = 0; i < kRounds; ++i) {
+        values[i] = *reinterpret_cast<const T*>(
+            staged_piece(staging, first_row() + i * kRowsAtOnce, own / kPieceColumns) +
+            own % kPieceColumns * sizeof(u16));
+      }
+      ST_UNROLL
+      for (int i = 0; i < kRounds; ++i) {
+        if (i * kRowsAtOnce < rows_ && column < columns_) {
+          *reinterpret_cast<T*>(static_cast<u16*>(results_.out.data) + (offsets_[i] + offset)) =
+              values[i];
         }
       }
     }
   }
 
- private:
-  static constexpr int kRowsAtOnce = 4;
-
   const Results& results_;
-  const Item& item_;
-  int first_row_;
+  int columns_;
+  int rows_;
+  i64 offsets_[kRounds];
 };
 
 template <int kCount>

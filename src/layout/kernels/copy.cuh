@@ -19,8 +19,18 @@ struct RowCopier {
             reinterpret_cast<const device::Words4*>(source)[chunk];
       }
     } else {
-      for (i64 column = row.lane; column < space.width; column += row.lanes) {
-        target[column * params.target.column_stride] = source[column * params.source.column_stride];
+      // A load after a store would wait for it, so several go first.
+      constexpr int kInFlight = 4;
+      for (i64 first = row.lane; first < space.width; first += i64{kInFlight} * row.lanes) {
+        u16 numbers[kInFlight] = {};
+        ST_UNROLL
+        for (i64 i = 0, column = first; i < kInFlight; ++i, column += row.lanes) {
+          if (column < space.width) numbers[i] = source[column * params.source.column_stride];
+        }
+        ST_UNROLL
+        for (i64 i = 0, column = first; i < kInFlight; ++i, column += row.lanes) {
+          if (column < space.width) target[column * params.target.column_stride] = numbers[i];
+        }
       }
     }
   }
