@@ -135,6 +135,10 @@ class Planner {
     while (first < end) {
       const int key = first + lane_index() * stride;
       const Cover cover = key < end ? cover_of(key) : Cover{};
+      // Memory that is busy with keys would take longer over each step's entries than a step may.
+      if (cover.visited != 0 && is_paged(params_.pages)) {
+        prefetch_entries(params_.pages, tile().sequence, key, mask::least(key + Block::kKeys, end));
+      }
       const u32 visited = ptx::ballot(cover.visited != 0);
       for (u32 left = visited; left != 0; left &= left - 1) {
         const int lane = ptx::lowest_bit(left);
