@@ -203,8 +203,10 @@ int unit_of(const Tensor& tensor) {
   const i64 elements = tensor.shape[3] | view.strides[0] | view.strides[1] | view.strides[2];
   const std::uintptr_t bytes =
       elements * size_of(tensor.dtype) | reinterpret_cast<std::uintptr_t>(tensor.data);
-  if (bytes % device::kPieceBytes == 0) return device::kPieceBytes;
-  return bytes % sizeof(u32) == 0 ? sizeof(u32) : 0;
+  for (const int unit : {16, 8, 4}) {
+    if (bytes % unit == 0) return unit;
+  }
+  return 0;
 }
 
 Tensor sliding_rows(const Tensor& tensor, int rows) {

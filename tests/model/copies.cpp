@@ -121,6 +121,10 @@ void copy_async(u32 target, const void* source, bool present) {
   start_copy(target, source, present, kChunkBytes);
 }
 
+void copy_two_words_async(u32 target, const void* source, bool present) {
+  start_copy(target, source, present, sizeof(u64));
+}
+
 void copy_word_async(u32 target, const void* source, bool present) {
   start_copy(target, source, present, sizeof(u32));
 }

@@ -15,8 +15,8 @@ TEST_F(PtxCopies, MbarrierPhasesHandOverCopiesAndZeros) {
   const Words in = random_words(kRounds * 128);
   Words expected = in;
   for (int chunk = 0; chunk < kRounds * 32; chunk += 3) std::fill_n(&expected[chunk * 4], 4, 0);
-  for (const int by_word : {0, 1}) {
-    const Params arguments = with_args({kRounds, by_word});
+  for (const int words_a_copy : {0, 1, 2}) {
+    const Params arguments = with_args({kRounds, words_a_copy});
     EXPECT_EQ(run(kernel("handover"), {1, 528}, in, kRounds * 128, arguments), expected);
   }
 }

@@ -186,6 +186,8 @@ struct CopyLoader {
       for (int run = 1; run < kRuns; ++run) found[run - 1] = found[run];
       if (source.unit == kPieceBytes) {
         copy_units<Landing, kPieceBytes>(source, rows);
+      } else if (source.unit == sizeof(u64)) {
+        copy_units<Landing, sizeof(u64)>(source, rows);
       } else if (source.unit == sizeof(u32)) {
         copy_units<Landing, sizeof(u32)>(source, rows);
       } else {
@@ -229,6 +231,9 @@ struct CopyLoader {
           const bool present = exists && slab * kSlabRowBytes < bytes_left;
           if constexpr (kUnit == kPieceBytes) {
             ptx::copy_async(to + Landing::offset(slab), from + slab * kSlabRowBytes, present);
+          } else if constexpr (kUnit == sizeof(u64)) {
+            ptx::copy_two_words_async(to + Landing::offset(slab), from + slab * kSlabRowBytes,
+                                      present);
           } else {
             ptx::copy_word_async(to + Landing::offset(slab), from + slab * kSlabRowBytes, present);
           }

@@ -154,7 +154,7 @@ struct Source {
   device::TensorMap map;
   device::View<4> view;
   i32 columns;
-  /// 16 or 4 if every row is contiguous and made of aligned units of so many bytes, and else 0.
+  /// 16, 8 or 4 if every row is contiguous and made of aligned units of so many bytes, and else 0.
   i32 unit;
 };
 

@@ -31,6 +31,7 @@ void mbarrier_expect_bytes(u32 barrier, u32 bytes);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 void copy_word_async(u32 target, const void* source, bool present);
+void copy_two_words_async(u32 target, const void* source, bool present);
 void copy_async(u32 target, const void* source, bool present);
 void arrive_after_copies(u32 barrier);
 void wait_for_copies();
