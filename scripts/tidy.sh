@@ -6,7 +6,8 @@ set -euo pipefail
 check() {
   case $2 in
     # Kernels are read as the host model compiles them.
-    *.cuh) flags=(-- -x c++ -std=c++20 -Wno-pragma-once-outside-header -Itests/model/include -Isrc -Itests) ;;
+    *.cuh) flags=(-- -x c++ -std=c++20 -Wno-pragma-once-outside-header -DST_ARCH=90
+      -Itests/model/include -Isrc -Itests) ;;
     *) flags=(-p "$1" --config-file=.clang-tidy) ;;
   esac
   # From version 22 it skips system headers, which halves its time.

@@ -160,8 +160,8 @@ Case paged_case(const std::string& name, const PagedShape& full, const PagedShap
   const auto make = [=](Device device, Size size, const Overrides& overrides) {
     PagedShape shape = size == Size::kFull ? full : reduced;
     shape.batch = overrides.batch.value_or(shape.batch);
-    shape.queries = overrides.queries.value_or(shape.queries);
     shape.keys = overrides.keys.value_or(shape.keys);
+    shape.queries = overrides.queries.value_or(std::min(shape.queries, shape.keys));
     shape.heads = overrides.heads.value_or(shape.heads);
     shape.head_dim = overrides.head_dim.value_or(shape.head_dim);
     shape.page_size = overrides.page_size.value_or(shape.page_size);

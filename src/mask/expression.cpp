@@ -75,6 +75,7 @@ Expression record(const Function& function,
   std::vector<Expression> values;
   for (const Step& step : parse_steps(function.program().steps)) {
     std::vector<Expression> in;
+    in.reserve(step.operands.size());
     for (const int operand : step.operands) in.push_back(values[operand]);
     if (step.name == "table") {
       values.push_back(lookups[step.value].at(in));

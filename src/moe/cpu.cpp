@@ -249,6 +249,7 @@ class CpuEngine : public Engine {
     };
     std::vector<Message> sends;
     std::vector<Message> receives;
+    sends.reserve(group_.nodes());
     for (int node = 0; node < group_.nodes(); ++node) {
       sends.push_back(message(group_.forwarder(rank_, node), rank_));
     }

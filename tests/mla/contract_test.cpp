@@ -260,9 +260,9 @@ TEST_P(SparseMlaContract, PartsMergeIntoTheWhole) {
 }
 
 TEST_P(SparseMlaContract, CallsFromSeveralThreads) {
-  std::vector<std::jthread> threads;
-  for (std::uint64_t seed = 0; seed < 4; ++seed) {
-    threads.emplace_back([seed, target = device()] {
+  std::vector<std::jthread> threads(4);
+  for (std::uint64_t seed = 0; seed < threads.size(); ++seed) {
+    threads[seed] = std::jthread([seed, target = device()] {
       EXPECT_TRUE(is_right(random_case(kMlaVariants[seed], seed), target));
     });
   }

@@ -16,7 +16,9 @@ def examples(page):
     return blocks
 
 
-PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]) if examples(page)]
+PAGES = [
+    page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]) if examples(page)
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -38,8 +38,8 @@ endforeach()
 
 # Ranks as threads. The sanitizer cannot see OpenMP's barriers, so each rank computes alone.
 sparsetile_sanitized(sparsetile_thread thread ^moe/)
-add_executable(sparsetile_thread_tests)
+add_executable(sparsetile_thread_tests thread_main.cpp)
 target_link_libraries(sparsetile_thread_tests PRIVATE
-  sparsetile_thread sparsetile_moe_group_tests GTest::gtest_main)
+  sparsetile_thread sparsetile_moe_group_tests GTest::gtest)
 add_test(NAME sanitizers.thread COMMAND sparsetile_thread_tests --gtest_filter=-*/Gpu)
 set_property(TEST sanitizers.thread PROPERTY ENVIRONMENT OMP_NUM_THREADS=1)

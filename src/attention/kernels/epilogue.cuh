@@ -117,7 +117,7 @@ class NumberWriter : WriterLanes {
  private:
   template <class T>
   ST_DEVICE void write_as(const u8* staging, int first_column) const {
-    constexpr u32 kColumns = sizeof(T) / sizeof(u16);
+    constexpr u32 kColumns = sizeof(T) / 2;
     ST_NO_UNROLL
     for (u32 own = piece() * kColumns; own < kSlabColumns; own += kRowPieces * kColumns) {
       const int column = first_column + static_cast<int>(own);
