@@ -78,10 +78,7 @@ void KeyRows::locate(const Task& task, std::int64_t first, int count) {
 RotatedKeys::RotatedKeys(const Problem& problem, const cpu::Kernels& kernels)
     : rotation_(*problem.rotation),
       kernels_(kernels),
-      format_{.dtype = cpu::WordFormat(kernels, problem.q.dtype).pairs() ? DType::kBFloat16
-                                                                         : DType::kFloat32,
-              .size = problem.head_dim(),
-              .step = 1},
+      format_{.dtype = problem.q.dtype, .size = problem.head_dim(), .step = 1},
       frequencies_(rotation_.frequencies.shape[1]),
       numbers_(format_.size),
       stride_(round_up<std::int64_t>(format_.size, cpu::kCacheLine / sizeof(float))),

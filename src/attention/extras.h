@@ -12,8 +12,8 @@ namespace sparsetile::attn {
 
 /// Pair `i` of a key's first `R` numbers, `(x, y)`, becomes `factor * (x cos a - y sin a,
 /// x sin a + y cos a)`, where `a` is the float32 product of the key's place and `frequencies[b,
-/// i]`. The other numbers stay as they are. A back end may round the result to `q`'s type. Queries
-/// arrive rotated.
+/// i]`. The other numbers stay as they are. The result is rounded to `q`'s type, as a stored key
+/// would be, before any `k_scale`. Queries arrive rotated.
 struct KeyRotation {
   /// float32 `[B, R / 2]`, in radians a position. `R` is from 2 to `D`. Any strides.
   Tensor frequencies;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "attention/functions.h"
+#include "attention/rotation.h"
 #include "core/arithmetic.h"
 #include "sparsetile/error.h"
 #include "support/accuracy.h"
@@ -177,6 +178,7 @@ void add_rotation(Call& call, Random& random) {
   call.positions = Array(DType::kInt32, {call.rows}, spec.options_layout);
   for (std::int64_t i = 0; i < call.rows; ++i)
     call.positions.set_integer(i, random.between(0, 900));
+  avoid_rounding_ties(call, random);
 }
 
 void add_page_pool(Call& call, Random& random) {

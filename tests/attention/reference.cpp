@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <complex>
 
 #include "attention/call.h"
+#include "attention/rotation.h"
 #include "support/accuracy.h"
 
 namespace sparsetile::test::attn {
@@ -27,27 +27,6 @@ struct Query {
   std::int64_t b, h, index, position;
 };
 
-std::int64_t place_of(const Call& call, std::int64_t b, const Extent& extent, std::int64_t j) {
-  const std::int64_t from_end = extent.keys - j;
-  if (call.has_positions && from_end <= extent.queries) {
-    return call.positions.get_integer(extent.q_begin + extent.queries - from_end);
-  }
-  return j < call.places.get_integer(2 * b) ? j : j - call.places.get_integer(2 * b + 1);
-}
-
-void rotate(const Call& call, std::int64_t b, std::int64_t place, std::vector<float>& key) {
-  const std::int64_t pairs = call.frequencies.width();
-  for (std::int64_t i = 0; i < pairs; ++i) {
-    const double angle = static_cast<float>(place) * call.frequencies.get(b * pairs + i);
-    float& x = key[call.interleaved ? 2 * i : i];
-    float& y = key[call.interleaved ? 2 * i + 1 : i + pairs];
-    const auto turned =
-        std::complex<double>(x, y) * std::polar<double>(call.rotation_factor, angle);
-    x = static_cast<float>(turned.real());
-    y = static_cast<float>(turned.imag());
-  }
-}
-
 Stream stream_of(const Call& call, std::int64_t b, const Extent& extent, std::int64_t head) {
   const auto scaled = [&](std::vector<float> row, const Array& scale) {
     const float factor = scale.size() > 0 ? scale.get(head % scale.size()) : 1;
@@ -58,16 +37,17 @@ Stream stream_of(const Call& call, std::int64_t b, const Extent& extent, std::in
   for (std::int64_t j = 0; j < extent.keys; ++j) {
     const std::int64_t row = call.key_row(b, extent, j, head);
     if (row < 0) continue;
-    stream.keys[j] = scaled(call.k.row(row), call.k_scale);
+    std::vector<float> key = call.k.row(row);
+    if (call.spec.key.rotated) key = rotated(call, b, extent, j, key);
+    stream.keys[j] = scaled(key, call.k_scale);
     stream.values[j] = scaled(call.v.row(row), call.v_scale);
-    if (call.spec.key.rotated) rotate(call, b, place_of(call, b, extent, j), stream.keys[j]);
   }
   return stream;
 }
 
 /// As the plain formula would hold it.
 Stream in_input_type(const Key& key, Stream stream) {
-  if (key.storage != Storage::kE4m3Pages && !key.rotated) return stream;
+  if (key.storage != Storage::kE4m3Pages) return stream;
   for (Rows* rows : {&stream.keys, &stream.values}) {
     for (std::vector<float>& row : *rows) {
       for (float& number : row) number = rounded_to(key.dtype, number);
@@ -186,7 +166,7 @@ class Comparison {
       if (!owned_[row]) compare(row, {0, row % spec_.heads(), 0, 0}, {}, {});
     }
     if (!complaint_.empty()) return testing::AssertionFailure() << complaint_;
-    return lse_accuracy_.holds() ? accuracy_.holds() : lse_accuracy_.holds() << " (lse)";
+    return accuracy_.holds();
   }
 
  private:
@@ -199,10 +179,7 @@ class Comparison {
     const auto exact = attend<double>(call_, query, q, stream, visible, [](double x) { return x; });
     const auto plain = attend<float>(call_, query, q, rounded, visible,
                                      [&](float x) { return rounded_to(spec_.key.dtype, x); });
-    if (spec_.key.rotated && !visible.empty() && std::isfinite(exact.lse)) {
-      // Rotated keys are rounded to the input type, which alone can move lse by more than 1e-3.
-      lse_accuracy_.add(row, call_.lse.get(row), plain.lse, exact.lse);
-    } else if (!is_close_logarithm(call_.lse.get(row), exact.lse)) {
+    if (!is_close_logarithm(call_.lse.get(row), exact.lse)) {
       complain(row, fmt::format("has lse {}, expected {} over {} keys", call_.lse.get(row),
                                 exact.lse, visible.size()));
     }
@@ -224,7 +201,6 @@ class Comparison {
   const Call& call_;
   const Case& spec_;
   Accuracy accuracy_;
-  Accuracy lse_accuracy_{DType::kFloat32};
   std::vector<bool> owned_;
   std::string complaint_;
 };

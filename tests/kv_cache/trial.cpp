@@ -222,9 +222,10 @@ void Trial::check_attention(const std::vector<std::int64_t>& seqs,
         accuracy.add(element, arrays.out.get(element), static_cast<float>(plain.out[column]),
                      exact.out[column]);
       }
-      // Rotated queries and keys are rounded before their products, as in the plain formula.
+      // Rotated queries and keys are rounded before their products, as in the plain formula. One
+      // that lies at a tie may round the other way.
       ASSERT_TRUE(is_close_logarithm(arrays.lse.get(row), plain.lse) ||
-                  std::abs(arrays.lse.get(row) - exact.lse) <= ulp(config_.dtype, 2))
+                  (rope_ && std::abs(arrays.lse.get(row) - exact.lse) <= ulp(config_.dtype, 2)))
           << "row " << row << ": " << arrays.lse.get(row) << ", expected " << plain.lse;
     }
   }
