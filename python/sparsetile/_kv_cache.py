@@ -11,7 +11,7 @@ from sparsetile._arrays import first_kind
 from sparsetile._attention import ATTENTION, run_attention
 from sparsetile._block_mask import BlockMask
 from sparsetile._errors import InvalidArgument, wrong_type
-from sparsetile._objects import Handle, integers, native, reals
+from sparsetile._objects import Handle, integers, native, reals, sample_of
 from sparsetile._operation import Array, Operation, Scalars
 from sparsetile._rope import Rope
 from sparsetile._scalars import boolean, integer, optional_integer
@@ -112,13 +112,13 @@ class KVCache:
         if fp8_scales is not None:
             if not isinstance(fp8_scales, tuple | list) or len(fp8_scales) != 2:
                 raise wrong_type(name, "fp8_scales", fp8_scales, "a pair (k_scale, v_scale)")
-            scales = [reals(name, "fp8_scales", part) for part in fp8_scales]
+            scales = [_scales(part, self.layers, self.kv_heads) for part in fp8_scales]
         shape = (self.layers, self.kv_heads, self.head_dim, self.value_dim, self.page_size)
         rope_number = None if rope is None else rope._handle.number
         rotation = (rope_number, boolean(name, "inline_rope", inline_rope))
         lists = [number for part in scales for number in part.buffer_info()]
         self._kind = first_kind(_CREATE, like)
-        self._like = self._kind.empty(like, (1,))
+        self._like = sample_of(_CREATE, like)
         self._create(
             (num_pages, max_seqs, max_step_tokens, max_seq_tokens),
             (None, *shape, *rotation, *lists),
@@ -233,6 +233,18 @@ class KVCache:
         v = self._kind.empty(self._like, (*rows, self.value_dim))
         self._kind.run(_READ, (self._memory,), (k, v), (*numbers, integer("read", "layer", layer)))
         return k, v
+
+
+def _scales(given: Any, layers: int, kv_heads: int) -> array[float]:
+    """The library goes by their count, which cannot tell a layer's from a head's."""
+    numbers = reals("KVCache", "fp8_scales", given)
+    rows = given.tolist() if hasattr(given, "tolist") else given
+    if len(numbers) > 1 and isinstance(rows[0], list | tuple) and len(rows[0]) != kv_heads:
+        raise InvalidArgument(
+            f"KVCache: fp8_scales has rows of {len(rows[0])}, expected [{layers}, {kv_heads}] for "
+            "the layers and key heads"
+        )
+    return numbers
 
 
 def _trees(parents: Any) -> tuple[array[int], array[int]]:

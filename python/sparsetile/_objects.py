@@ -7,7 +7,9 @@ from array import array
 from functools import cache
 from typing import Any
 
-from sparsetile._errors import wrong_type
+from sparsetile._arrays import first_kind
+from sparsetile._errors import InvalidArgument, wrong_type
+from sparsetile._operation import Array, Operation
 
 
 @cache
@@ -31,6 +33,13 @@ class Handle:
 
     def __reduce__(self) -> Any:
         raise TypeError("a KVCache or a Step cannot be pickled; KVCache.copy makes a copy")
+
+
+def sample_of(operation: Operation, like: Array) -> Array:
+    """A small array of the kind, type and device of `like`."""
+    if getattr(like, "is_meta", False):
+        raise InvalidArgument(f"{operation.name}: like is on meta, expected the CPU or a card")
+    return first_kind(operation, like).empty(like, (1,))
 
 
 def integers(operation: str, name: str, values: Any) -> array[int]:

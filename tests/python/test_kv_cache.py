@@ -224,6 +224,18 @@ def test_errors_are_typed_and_change_nothing():
         assert_same_bits(cache.read(0, 0), (k, v))
 
 
+def test_a_scale_for_each_layer_is_not_taken_for_one_for_each_head():
+    like, by_layer = torch.zeros(1), torch.tensor([[1.0], [2.0]])
+    with pytest.raises(st.InvalidArgument, match=r"rows of 1, expected \[2, 2\]"):
+        st.KVCache(2, 2, 8, num_pages=1, like=like, fp8_scales=(by_layer, 1))
+    cache = st.KVCache(2, 2, 8, num_pages=1, like=like, fp8_scales=(by_layer.expand(2, 2), 1))
+    cache.add(0)
+    step, x = cache.begin([0], [1]), torch.full((1, 2, 8), 1e4)
+    for layer in range(2):
+        step.attend(layer, x, x, x)
+        assert (cache.read(0, layer)[0] == 448 * by_layer[layer]).all()
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_while_the_host_runs_ahead():
     q, k, v = inputs(8, "cuda")

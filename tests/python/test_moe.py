@@ -179,6 +179,7 @@ def test_a_rank_that_has_left_is_named(device):
         ({"timeout": "long"}, "timeout is of type str"),
         ({"node": 1}, "node is not an option"),
         ({"like": None}, "like is of type NoneType"),
+        ({"like": LIKE.to("meta")}, "like is on meta"),
         ({"like": LIKE.int()}, "the type is int32"),
         ({"like": [LIKE] * 3}, "like has 3 arrays"),
         ({"like": [LIKE] * 3 + [LIKE.half()]}, "like's arrays differ"),

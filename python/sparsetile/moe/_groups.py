@@ -8,7 +8,7 @@ from typing import Any
 
 from sparsetile._arrays import first_kind
 from sparsetile._errors import Error, InvalidArgument
-from sparsetile._objects import native
+from sparsetile._objects import native, sample_of
 from sparsetile._operation import Array, Operation
 from sparsetile._scalars import integer
 from sparsetile.moe._launchers import launcher_of
@@ -28,11 +28,6 @@ def _release_the_gil() -> None:
     calls = ("dispatch", "route", "combine", "refuse", "check", "traffic")
     for name in ("join", "refuse_to_join", "release_rank", *calls):
         native(name).release_gil = True
-
-
-def _sample(operation: Operation, like: Array) -> Array:
-    """A small array of the kind, type and device of `like`."""
-    return first_kind(operation, like).empty(like, (1,))
 
 
 def _cards(samples: list[Array], n: int) -> list[int]:
@@ -95,7 +90,7 @@ def local_group(
     checked = Options("local_group", sizes | options)
     n = integer("local_group", "n", n)
     listed = isinstance(like, list | tuple)
-    samples = [_sample(_LOCAL_GROUP, one) for one in (like if listed else [like])]
+    samples = [sample_of(_LOCAL_GROUP, one) for one in (like if listed else [like])]
     cards = array("q", _cards(samples, n) if listed else [])
     kind = first_kind(_LOCAL_GROUP, samples[0])
     _release_the_gil()
@@ -103,7 +98,7 @@ def local_group(
     lists = (*cards.buffer_info(), *numbers.buffer_info())
     kind.run(_LOCAL_GROUP, (samples[0],), (), (*checked.scalars, n, *lists))
     if not listed:
-        samples = [_sample(_LOCAL_GROUP, like) for _ in range(n)]
+        samples = [sample_of(_LOCAL_GROUP, like) for _ in range(n)]
     return [Rank(number, own, checked) for number, own in zip(numbers, samples, strict=True)]
 
 
@@ -131,7 +126,7 @@ def join(
     number = array("q", [0, 0])  # The rank's, and whether the library was reached.
     try:
         checked = Options("join", sizes | options)
-        sample = _sample(_JOIN, like)
+        sample = sample_of(_JOIN, like)
         kind = first_kind(_JOIN, sample)
         kind.run(_JOIN, (sample,), (), (*checked.scalars, *number.buffer_info(), *launcher.scalars))
     except Exception:
@@ -175,7 +170,7 @@ def group_bytes(
     if like is None:
         native("group_bytes")(None, None, None, *scalars)
     else:
-        sample = _sample(_GROUP_BYTES, like)
+        sample = sample_of(_GROUP_BYTES, like)
         first_kind(_GROUP_BYTES, sample).run(_GROUP_BYTES, (sample,), (), scalars)
     total = GroupBytes(sum(parts))
     total.buffers, total.results = parts
