@@ -171,6 +171,26 @@ def test_misuse_is_refused():
     model.config.layer_types = ["full_attention", "linear_attention"]
     with pytest.raises(st.Unsupported, match="linear_attention"):
         Cache(model.config)
+    with pytest.raises(st.InvalidArgument, match="the model's config"):
+        Cache(model)
+
+
+def test_a_hybrid_model_runs_only_on_its_own_cache():
+    register()
+    config = transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"])
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sparsetile")
+    batch = prompts()
+    assert torch.equal(generate(model.eval(), batch), generate(own(model), batch))
+    with pytest.raises(st.Unsupported, match="convolution layers"):
+        generate(model, batch, past_key_values=Cache())
+
+
+def test_a_model_that_reads_its_mask_is_refused():
+    register()
+    config = transformers.DogeConfig(**SMALL)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sparsetile")
+    with pytest.raises(st.Unsupported, match="reads its mask"):
+        generate(model.eval(), prompts())
 
 
 def test_importing_sparsetile_leaves_transformers_alone():

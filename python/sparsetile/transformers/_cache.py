@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
 from transformers.cache_utils import CacheLayerMixin
 
-from sparsetile._errors import CacheFull, InvalidArgument, Unsupported
+from sparsetile._errors import CacheFull, InvalidArgument, Unsupported, wrong_type
 from sparsetile._kv_cache import KVCache, Step
 from sparsetile._scalars import integer, optional_integer
 from sparsetile.transformers._mask import NAME, Mask
@@ -182,7 +182,8 @@ class Cache(transformers.Cache):  # type: ignore[misc]
         config: The model's. If it is given, layers that need another kind of cache are refused now.
         num_pages: The pages of each layer, past which a forward pass raises CacheFull and changes
             nothing. By default the pools grow as they fill.
-        fp8_scales: As KVCache takes them.
+        fp8_scales: `(k_scale, v_scale)` stores e4m3. Each is a number or `[kv_heads]`, and serves
+            every layer.
     """
 
     def __init__(
@@ -194,6 +195,8 @@ class Cache(transformers.Cache):  # type: ignore[misc]
         fp8_scales: tuple[Any, Any] | None = None,
     ) -> None:
         if config is not None:
+            if not isinstance(config, transformers.PreTrainedConfig):
+                raise wrong_type(NAME, "config", config, "the model's config")
             types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
             if foreign := sorted(set(types) - _LAYER_TYPES):
                 raise Unsupported(
@@ -233,6 +236,15 @@ class Cache(transformers.Cache):  # type: ignore[misc]
             for other in self.layers:
                 other.cut(columns)
             raise
+
+    def _refuse_state(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(
+            f"{NAME}: Cache cannot take recurrent or convolution layers; "
+            "transformers' own caches can"
+        )
+
+    has_previous_state = get_conv_state = update_conv_state = _refuse_state
+    get_recurrent_state = update_recurrent_state = _refuse_state
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes `-tokens_to_remove` columns off; a positive number is the length to keep."""

@@ -96,6 +96,10 @@ class Mask:
             "transformers' AttentionInterface"
         )
 
+    @property
+    def dtype(self) -> NoReturn:
+        raise Unsupported(f"{NAME}: the model reads its mask, expected one that only passes it on")
+
     @cached_property
     def _is_padded(self) -> bool:
         return self.padding is not None and not bool(self.padding.all())
