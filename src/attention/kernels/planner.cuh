@@ -44,9 +44,15 @@ class Planner {
   /// Sets `job`, `tile` and `planned`, unless the work has ended.
   ST_DEVICE bool draw(bool first) const {
     ptx::sync_warp();
-    const bool drew = lane_index() == 0 && draw_in_lane(first);
+    if (ptx::ballot(lane_index() == 0 && draw_in_lane(first)) == 0) return false;
+    // The pause keeps the job and the tile out of this warp's few registers.
     ptx::sync_warp();
-    return ptx::ballot(drew) != 0;
+    if (lane_index() == 0) {
+      describe(tile(), planned());
+      Block::control().block_row = first_block_row(params_.visibility.blocks, tile());
+    }
+    ptx::sync_warp();
+    return true;
   }
 
   /// Tickets count through all sections, and only grow.
@@ -64,9 +70,8 @@ class Planner {
           work.jobs[i64{own.section} * work.capacity + mask::least<u32>(number, work.capacity - 1)];
       const u32 items = work.sections[own.section].jobs * work.parts.value;
       if (item < items) {
+        planned().column = work.parts.remainder(item) * Block::kWidth;
         tile() = work.load_tile(job().tile);
-        describe(tile(), work.parts.remainder(item) * Block::kWidth, planned());
-        own.block_row = first_block_row(params_.visibility.blocks, tile());
         return true;
       }
       own.items_before += items;
@@ -74,7 +79,7 @@ class Planner {
     return false;
   }
 
-  ST_DEVICE void describe(const QueryTile& tile, int column, Item& item) const {
+  ST_DEVICE void describe(const QueryTile& tile, Item& item) const {
     item.sequence = tile.sequence;
     item.batch = tile.batch;
     item.position = tile.position;
@@ -84,15 +89,14 @@ class Planner {
     item.packing = tile.packing;
     item.rows = tile.rows();
     item.kv_head = tile.kv_head;
-    item.column = column;
     item.split = job().splits > 1;
     item.passes_through = job().passes_through != 0;
     if (item.split) {
       item.lse = job().partial_row + job().split * tile.rows();
-      item.out = item.lse * params_.partials.columns + column;
+      item.out = item.lse * params_.partials.columns + item.column;
     } else {
       item.lse = offset_of(params_.results.lse, tile.batch, tile.row, tile.head);
-      item.out = offset_of(params_.results.out, tile.batch, tile.row, tile.head, column);
+      item.out = offset_of(params_.results.out, tile.batch, tile.row, tile.head, item.column);
     }
     if constexpr (Block::kRotates) {
       item.past = tile.past;
