@@ -9,6 +9,8 @@
 #include <fstream>
 #include <sstream>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "core/errors.h"
 
@@ -34,6 +36,19 @@ bool started_by_fork() {
 // counts, even one that came before this library was loaded.
 const pid_t kThreadedProcess = started_by_fork() ? 0 : getpid();
 
+// OpenMP ends the process when it cannot start a thread. So before a team grows past any that this
+// thread has led, the new threads are tried out. Each keeps its stack until all are joined.
+int startable_team(int wanted) {
+  thread_local int largest = 1;
+  std::vector<std::jthread> trials;
+  try {
+    for (; largest < wanted; ++largest) trials.emplace_back([] {});
+  } catch (const std::exception&) {
+    return largest;
+  }
+  return wanted;
+}
+
 }  // namespace
 
 void set_threads(int count) {
@@ -52,7 +67,7 @@ int thread_count() {
 
 void parallel_for(std::int64_t items, int workers,
                   const std::function<void(std::int64_t item, int worker)>& body) {
-  const int team = static_cast<int>(std::min<std::int64_t>(items, workers));
+  const int team = startable_team(static_cast<int>(std::min<std::int64_t>(items, workers)));
   if (team <= 1) {
     for (std::int64_t item = 0; item < items; ++item) body(item, 0);
     return;
