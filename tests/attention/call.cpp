@@ -9,6 +9,7 @@
 #include "core/arithmetic.h"
 #include "sparsetile/error.h"
 #include "support/accuracy.h"
+#include "support/stream.h"
 #include "support/workspace.h"
 
 namespace sparsetile::test::attn {
@@ -51,6 +52,7 @@ void add_lengths(Call& call, Random& random) {
 void add_options(Call& call, Random& random) {
   const Case& spec = call.spec;
   std::vector<std::int64_t> offsets;
+  offsets.reserve(spec.batch());
   for (std::int64_t b = 0; b < spec.batch(); ++b) {
     offsets.push_back(random.between(-spec.queries[b] / 2, spec.keys[b]));
   }
@@ -302,13 +304,14 @@ void Call::add_mask(Device device, AttentionOptions& options) {
   }
   lists_ = PlainArray::lists(mask_shape, device);
   if (spec.masking == Masking::kBuilt) {
-    options.mask = block_mask(*function, mask_shape, lists_.tensor(), options.q_offset);
+    options.mask =
+        block_mask(*function, mask_shape, lists_.tensor(), options.q_offset, {thread_stream});
     options.q_offset = {};  // The mask keeps it.
     return;
   }
   given_blocks_ = PlainArray(blocks, DType::kInt8, blocks_shape, device);
-  options.mask =
-      block_mask_from_blocks(given_blocks_.tensor(), mask_shape, lists_.tensor(), function);
+  options.mask = block_mask_from_blocks(given_blocks_.tensor(), mask_shape, lists_.tensor(),
+                                        function, {thread_stream});
 }
 
 Arguments Call::arguments(Device device) {

@@ -67,6 +67,9 @@ struct Call {
   /// BlockKinds, for Masking::kBlocks.
   std::vector<std::int8_t> blocks;
 
+  /// Makes `matches_reference` compare every row, however long that takes.
+  bool check_every_row = false;
+
  private:
   void add_pages(Device device, Arguments& arguments);
   void add_mask(Device device, AttentionOptions& options);

@@ -217,7 +217,7 @@ testing::AssertionResult matches_reference(const Call& call) {
   work *= call.spec.heads() * (call.spec.key.head_dim + call.spec.key.value_dim);
   Comparison comparison(call);
   for (std::int64_t b = 0; b < std::ssize(extents); ++b) {
-    comparison.add_sequence(b, extents[b], 1 + work / kWorkLimit);
+    comparison.add_sequence(b, extents[b], call.check_every_row ? 1 : 1 + work / kWorkLimit);
   }
   return comparison.result();
 }

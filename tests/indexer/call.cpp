@@ -10,6 +10,7 @@
 #include "core/fp8.h"
 #include "core/tensor.h"
 #include "support/accuracy.h"
+#include "support/stream.h"
 
 namespace sparsetile::test {
 namespace {
@@ -34,9 +35,9 @@ void run_with_workspace(Device device, std::size_t bytes, Array& result, const R
   gpu::Buffer workspace;
   if (bytes > 0) {
     workspace = gpu::Buffer(device.index, bytes);
-    gpu::fill_bytes(device.index, workspace.data(), kPoison, bytes);
+    gpu::fill_bytes(device.index, workspace.data(), kPoison, bytes, thread_stream);
   }
-  run(Context{nullptr, workspace.data(), bytes});
+  run(Context{thread_stream, workspace.data(), bytes});
   result.fetch();
   EXPECT_TRUE(result.is_poison_outside());
 }

@@ -7,8 +7,8 @@
 #include "core/arithmetic.h"
 #include "core/tensor.h"
 #include "indexer/call.h"
+#include "indexer/random_cases.h"
 #include "support/backend.h"
-#include "support/kernel_variants.h"
 
 namespace sparsetile::test {
 namespace {
@@ -26,37 +26,11 @@ class Indexer : public BackendTest {
     run_select_tokens(arguments, picks);
     EXPECT_TRUE(are_top_k(picks, scores));
   }
-
-  static IndexCase random_case(std::uint64_t seed) {
-    Random random(seed);
-    const indexer::Variant& variant = kIndexerVariants[seed % kIndexerVariants.size()];
-    const std::int64_t widest = variant.slabs * 128 / size_of(variant.dtype);
-    IndexCase spec{
-        .dtype = !on_gpu() && random.one_in(4) ? DType::kFloat32 : variant.dtype,
-        .form = random.pick({KeyForm::kFlat, KeyForm::kPaged, KeyForm::kRagged}),
-        .queries = random.between(1, 9),
-        .heads = random.between(variant.heads == 32 ? 1 : variant.heads / 2 + 1, variant.heads),
-        .head_dim = random.pick({widest, widest - 16, random.between(widest / 2 + 1, widest)}),
-        .columns = random.between(1, 400),
-        .page_size = random.pick({1, 2, 3, 4, 8, 16, 20, 48, 64, 100, 256}),
-        .top_k = random.pick({1, 7, 100, 2049}),
-        .windows = random.pick(
-            {WindowKind::kNone, WindowKind::kCausal, WindowKind::kRandom, WindowKind::kWild}),
-        .any_layout = !random.one_in(3),
-        .seed = seed};
-    if (spec.form == KeyForm::kFlat) {
-      spec.queries = random.between(1, 20);
-      return spec;
-    }
-    spec.sequences = random.between(1, 3);
-    spec.columns = round_up(spec.columns, spec.page_size);
-    if (spec.dtype == DType::kFloat8E4M3) spec.head_dim = 128;
-    return spec;
-  }
 };
 
 TEST_P(Indexer, RandomCalls) {
-  for (int seed = 0; seed < seeds(24, 120); ++seed) expect_right(random_case(seed));
+  for (int seed = 0; seed < seeds(24, 120); ++seed)
+    expect_right(random_index_case(seed, !on_gpu()));
 }
 
 TEST_P(Indexer, HeadCountsAndPicksWithoutPadding) {
@@ -102,7 +76,8 @@ TEST_P(Indexer, LongRowsGoRoundTheRingOfKeys) {
 
 TEST_P(Indexer, EveryBlockScoresWholeStagesForManyQueries) {
   for (const std::int64_t heads : {32, 64, 128}) {
-    expect_right({.queries = 2 * 128 / heads + 1, .heads = heads, .columns = 64 * 6 * processors()});
+    expect_right(
+        {.queries = 2 * 128 / heads + 1, .heads = heads, .columns = 64 * 6 * processors()});
   }
 }
 

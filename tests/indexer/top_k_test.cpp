@@ -7,6 +7,7 @@
 
 #include "core/tensor.h"
 #include "indexer/call.h"
+#include "indexer/random_cases.h"
 #include "support/accuracy.h"
 #include "support/backend.h"
 
@@ -27,50 +28,16 @@ class TopK : public BackendTest {
     run_top_k(scores.on(device()), {}, picks);
     EXPECT_TRUE(are_top_k(picks, scores)) << "top " << k << " of " << columns;
   }
-
-  static float random_score(Random& random, int kind) {
-    if (kind == 0) return random.normal();
-    if (kind == 1) return std::round(random.normal() * 3);
-    if (kind == 2) return random.one_in(50) ? random.normal() : -kInfinity;
-    if (kind == 3) return -std::exp(random.normal() * 20);
-    return random.pick({kNaN, -kNaN, kInfinity, -kInfinity, 0.0F, -0.0F, Float::lowest(),
-                        Float::max(), Float::denorm_min(), -Float::denorm_min(), random.normal()});
-  }
-
-  static void expect_random_call_right(std::uint64_t seed) {
-    Random random(seed);
-    std::vector<std::int64_t> shape(random.between(0, 3));
-    for (std::int64_t& extent : shape) extent = random.between(1, 2);
-    const Dims rows(shape);
-    const std::int64_t columns = random.between(0, random.pick({40, 3000, 20000}));
-    shape.push_back(columns);
-    Array scores(random.pick({DType::kFloat32, DType::kFloat32, DType::kBFloat16, DType::kFloat16}),
-                 Dims(shape), random.one_in(2) ? Layout::kContiguous : input_layout(random));
-    const auto kind = static_cast<int>(seed % 5);
-    for (std::int64_t i = 0; i < scores.size(); ++i) scores.set(i, random_score(random, kind));
-
-    Array starts;
-    Array ends;
-    TopKOptions options;
-    if (rows.rank() > 0 && random.one_in(2)) {
-      starts = Array(DType::kInt64, rows, input_layout(random));
-      ends = Array(DType::kInt32, rows, input_layout(random));
-      for (std::int64_t row = 0; row < starts.size(); ++row) {
-        starts.set_integer(row, random.between(-columns / 4 - 1, columns / 2));
-        ends.set_integer(row, random.between(columns / 3, columns + columns / 4 + 1));
-      }
-      options = {starts.on(device()), ends.on(device())};
-    }
-    shape.back() = random.pick<std::int64_t>({1, 100, 2049, random.between(1, columns + 1)});
-    Array picks = unwritten_picks(Dims(shape), result_layout(random));
-    run_top_k(scores.on(device()), options, picks);
-    EXPECT_TRUE(are_top_k(picks, scores, starts, ends))
-        << "seed " << seed << ": top " << shape.back() << " of " << to_string(scores.shape());
-  }
 };
 
 TEST_P(TopK, RandomCalls) {
-  for (int seed = 0; seed < seeds(15, 300); ++seed) expect_random_call_right(seed);
+  for (int seed = 0; seed < seeds(15, 300); ++seed) {
+    TopKCall call(seed);
+    call.run(device());
+    EXPECT_TRUE(are_top_k(call.picks, call.scores, call.starts, call.ends))
+        << "seed " << seed << ": top " << call.picks.width() << " of "
+        << to_string(call.scores.shape());
+  }
 }
 
 TEST_P(TopK, ScoresThatDifferInTheirLastBits) {
@@ -87,8 +54,9 @@ TEST_P(TopK, TiesGoToTheLowerPosition) {
 
 TEST_P(TopK, TheCutFallsAmongAFewTies) {
   for (const std::int64_t ties : {2, 31, 32, 33}) {
-    expect_right(6000, 20 * ties + 1,
-                 [=](std::int64_t i) { return static_cast<float>(i * 7919 % 6000 / ties); });
+    expect_right(6000, 20 * ties + 1, [=](std::int64_t i) {
+      return static_cast<float>(i * 7919 % 6000 - i * 7919 % 6000 % ties);
+    });
   }
 }
 

@@ -41,6 +41,8 @@ struct Call {
   /// The option, when it is one number.
   std::optional<std::int64_t> q_offset;
   Array out, lse, max_logits;
+  /// Makes `matches_reference` compare every row, however long that takes.
+  bool check_every_row = false;
 };
 
 /// Whether the results obey the accuracy rule, with all of them written and nothing around them.

@@ -172,7 +172,9 @@ testing::AssertionResult matches_reference(
   }
   const std::int64_t work = call.lse.size() * most_keys * (spec.head_dim + spec.value_dim);
   const std::int64_t step =
-      std::max<std::int64_t>(1, std::min(ceil_div(work, kWorkLimit), spec.group_heads));
+      call.check_every_row
+          ? 1
+          : std::max<std::int64_t>(1, std::min(ceil_div(work, kWorkLimit), spec.group_heads));
   const std::int64_t lists = call.indices.rows();
   Comparison comparison(call);
 #pragma omp parallel for schedule(dynamic) if (work > kWorkLimit / 20)

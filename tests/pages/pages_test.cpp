@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "core/tensor.h"
+#include "pages/random_cases.h"
 #include "sparsetile/error.h"
 #include "support/accuracy.h"
 #include "support/array.h"
@@ -20,44 +21,8 @@ namespace {
 
 using enum PageFormat;
 
-constexpr std::initializer_list<PageFormat> kFormats{kPlain, kFp8V32, kFp8V4, kFp8Index};
-
-std::int64_t fp8_width(PageFormat format) {
-  return format == kFp8V32 ? 576 : format == kFp8V4 ? 512 : 128;
-}
-
 class Paging : public BackendTest {
  protected:
-  static PoolShape random_shape(PageFormat format, Random& random) {
-    PoolShape shape{
-        .format = format,
-        .width = fp8_width(format),
-        .page_size = random.pick({1, 3, 16, 64, 256}),
-        .placement = random.pick({Placement::kPacked, Placement::kPadded, Placement::kMisaligned}),
-        .rank = static_cast<int>(random.between(2, 4))};
-    if (format != kPlain) return shape;
-    shape.dtype = random.pick(
-        {DType::kBFloat16, DType::kFloat16, on_gpu() ? DType::kFloat16 : DType::kFloat32});
-    shape.width = random.pick({1, 40, 100, 576});
-    return shape;
-  }
-
-  /// Distinct slots, and some out of range. On the CPU they may be enough for several threads.
-  static Array random_slots(const PagePool& pool, Random& random) {
-    const Dims shape =
-        random.pick<Dims>({{}, {7}, {seeds(20, 300)}, {3, 5}, {2, 1, 3, 2, 2}, {4, 0}});
-    Array slots(random.pick({DType::kInt32, DType::kInt64}), shape, result_layout(random));
-    std::vector<std::int64_t> order(pool.slots());
-    std::iota(order.begin(), order.end(), 0);
-    random.shuffle(order);
-    for (std::int64_t i = 0; i < slots.size(); ++i) {
-      const auto absent = random.pick<std::int64_t>(
-          {-1, -2, pool.slots(), std::int64_t{1} << 32, std::numeric_limits<std::int64_t>::min()});
-      slots.set_integer(i, i >= pool.slots() || random.one_in(5) ? absent : order[i]);
-    }
-    return slots;
-  }
-
   static bool is_present(const PagePool& pool, std::int64_t slot) {
     return slot >= 0 && slot < pool.slots();
   }
@@ -80,22 +45,14 @@ class Paging : public BackendTest {
   }
 };
 
-/// Runs of 64 numbers of very different sizes, some of them zeros.
-void fill_rows(Array& rows, Random& random) {
-  float size = 1;
-  for (std::int64_t i = 0; i < rows.size(); ++i) {
-    if (i % 64 == 0) size = random.pick({1.0F, 1.0F, 0.0F, 1e-6F, 0.02F, 9000.0F});
-    rows.set(i, size * random.normal());
-  }
-}
-
 TEST_P(Paging, WritesTheDocumentedBytes) {
   for (int seed = 0; seed < seeds(40, 120) && !HasFailure(); ++seed) {
     Random random(seed);
-    const PoolShape shape = random_shape(kFormats.begin()[seed % kFormats.size()], random);
+    const PoolShape shape =
+        random_pool_shape(kFormats.begin()[seed % kFormats.size()], random, !on_gpu());
     const std::int64_t pages = 1 + 200 / shape.page_size;
     PagePool pool(shape, pages);
-    Array slots = random_slots(pool, random);
+    Array slots = random_slots(pool, random, seeds(20, 300));
     const DType dtype = shape.format == kPlain
                             ? shape.dtype
                             : random.pick({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
@@ -133,10 +90,11 @@ TEST_P(Paging, ReadsAnyBytes) {
   };
   for (int seed = 0; seed < seeds(40, 120) && !HasFailure(); ++seed) {
     Random random(seed + 1000);
-    const PoolShape shape = random_shape(kFormats.begin()[seed % kFormats.size()], random);
+    const PoolShape shape =
+        random_pool_shape(kFormats.begin()[seed % kFormats.size()], random, !on_gpu());
     PagePool pool(shape, 1 + 200 / shape.page_size);
     pool.scramble(random);
-    Array slots = random_slots(pool, random);
+    Array slots = random_slots(pool, random, seeds(20, 300));
     const Pages pages = pool.on(device());
     const Tensor slots_view = slots.on(device());
     Array rows(shape.dtype, read_pages_out_shape(pages, slots_view), result_layout(random),

@@ -11,7 +11,7 @@ set_target_properties(fake_driver PROPERTIES
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY fake_driver)
 
-add_executable(fake_driver_tests fake_driver_test.cpp)
+add_executable(fake_driver_tests fake_driver_test.cpp workspace_test.cpp)
 target_link_libraries(fake_driver_tests PRIVATE fake_driver sparsetile_static GTest::gmock_main)
 # Unlike a RUNPATH, an RPATH comes before an LD_LIBRARY_PATH that leads to a real driver.
 target_link_options(fake_driver_tests PRIVATE LINKER:--disable-new-dtags)

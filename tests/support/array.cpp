@@ -10,6 +10,7 @@
 #include "core/fp8.h"
 #include "core/half.h"
 #include "core/tensor.h"
+#include "support/stream.h"
 
 namespace sparsetile::test {
 namespace {
@@ -203,14 +204,15 @@ Tensor Array::on(Device device) {
     // The address stays the same, for graphs.
     if (on_gpu_.bytes() == 0) on_gpu_ = gpu::Buffer(device.index, memory_.size());
     memory = on_gpu_.data();
-    gpu::copy_to_device(device.index, memory, memory_.data(), memory_.size());
+    gpu::copy_to_device(device.index, memory, memory_.data(), memory_.size(), thread_stream);
   }
   view.data = static_cast<unsigned char*>(memory) + origin_ * size_of(dtype());
   return view;
 }
 
 void Array::fetch() {
-  if (on_gpu_.bytes() > 0) gpu::copy_to_host(0, memory_.data(), on_gpu_.data(), memory_.size());
+  if (on_gpu_.bytes() == 0) return;
+  gpu::copy_to_host(0, memory_.data(), on_gpu_.data(), memory_.size(), thread_stream);
 }
 
 std::vector<unsigned char> Array::bytes() const {

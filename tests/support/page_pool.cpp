@@ -13,6 +13,7 @@
 #include "core/tensor.h"
 #include "support/accuracy.h"
 #include "support/array.h"
+#include "support/stream.h"
 
 namespace sparsetile::test {
 namespace {
@@ -191,7 +192,7 @@ Pages PagePool::on(Device device) {
   if (device.type == DeviceType::kCuda && !memory_.empty()) {
     on_gpu_ = gpu::Buffer(device.index, memory_.size());
     memory = static_cast<unsigned char*>(on_gpu_.data());
-    gpu::copy_to_device(device.index, memory, memory_.data(), memory_.size());
+    gpu::copy_to_device(device.index, memory, memory_.data(), memory_.size(), thread_stream);
   }
   const bool plain = shape_.format == PageFormat::kPlain;
   const DType dtype = plain ? shape_.dtype : shape_.rank == 4 ? DType::kFloat8E4M3 : DType::kUInt8;
@@ -206,7 +207,8 @@ Pages PagePool::on(Device device) {
 }
 
 void PagePool::fetch() {
-  if (on_gpu_.bytes() > 0) gpu::copy_to_host(0, memory_.data(), on_gpu_.data(), memory_.size());
+  if (on_gpu_.bytes() == 0) return;
+  gpu::copy_to_host(0, memory_.data(), on_gpu_.data(), memory_.size(), thread_stream);
 }
 
 }  // namespace sparsetile::test

@@ -6,6 +6,7 @@
 
 #include "gpu/memory.h"
 #include "support/array.h"
+#include "support/stream.h"
 
 namespace sparsetile::test {
 
@@ -15,8 +16,8 @@ class GuardedWorkspace {
   explicit GuardedWorkspace(std::size_t bytes) {
     if (bytes == 0) return;
     buffer_ = gpu::Buffer(0, kAlignment + bytes + kGuardBytes);
-    gpu::fill_bytes(0, buffer_.data(), kPoison, buffer_.bytes());
-    context_ = {nullptr, static_cast<char*>(buffer_.data()) + kAlignment, bytes};
+    gpu::fill_bytes(0, buffer_.data(), kPoison, buffer_.bytes(), thread_stream);
+    context_ = {thread_stream, static_cast<char*>(buffer_.data()) + kAlignment, bytes};
   }
 
   const Context& context() const { return context_; }
@@ -26,7 +27,7 @@ class GuardedWorkspace {
     std::vector<unsigned char> guard(kGuardBytes);
     gpu::copy_to_host(0, guard.data(),
                       static_cast<char*>(context_.workspace) + context_.workspace_bytes,
-                      kGuardBytes);
+                      kGuardBytes, thread_stream);
     return std::ranges::count(guard, kPoison) == std::ssize(guard);
   }
 
@@ -35,7 +36,7 @@ class GuardedWorkspace {
   static constexpr std::size_t kGuardBytes = 256;
 
   gpu::Buffer buffer_;
-  Context context_;
+  Context context_{thread_stream};
 };
 
 }  // namespace sparsetile::test

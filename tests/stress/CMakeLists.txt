@@ -1,0 +1,6 @@
+add_executable(sparsetile_stress_tests agreement.cpp attention_calls.cpp row_calls.cpp
+  stress_test.cpp)
+target_link_libraries(sparsetile_stress_tests PRIVATE
+  sparsetile_moe_layer sparsetile_static GTest::gtest_main)
+target_compile_options(sparsetile_stress_tests PRIVATE -Og)
+gtest_discover_tests(sparsetile_stress_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
