@@ -79,6 +79,18 @@ def attention_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
     }
 
 
+def cache_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
+    """One token a sequence, rotated and stored after 1,024 others."""
+    q = torch.randn(batch, 32, 128, dtype=torch.bfloat16, device=device)
+    kv = q[:, :8].clone()
+    cache = st.KVCache(1, 8, 128, num_pages=1024, like=q, rope=st.Rope(128))
+    for seq in range(batch):
+        cache.add(seq)
+    past = kv.repeat(1024, 1, 1)
+    cache.begin(range(batch), [1024] * batch).attend(0, past, past, past)
+    return {"Step.attend": partial(cache.begin(range(batch), [1] * batch).attend, 0, q, kv, kv)}
+
+
 def calls(device: str) -> dict[str, Callable[[], object]]:
     small = inputs(8, 2048, device) if device == "cuda" else inputs(0, 0, device)
     state = st.sparse_mla(*small)
@@ -89,6 +101,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         "merge_states of 2": partial(st.merge_states, [state, state]),
         **decode_calls(len(small[0]), device),
         **attention_calls(len(small[0]), device),
+        **cache_calls(len(small[0]), device),
         "torch.add, for scale": partial(torch.add, state[0], state[0]),
     }
     if device == "cuda":

@@ -43,7 +43,11 @@ class SPARSETILE_API Dims {
 
   Dims() = default;
   /// Throws InvalidArgument for more than kMaxRank values.
-  explicit Dims(std::span<const std::int64_t> values);
+  explicit Dims(std::span<const std::int64_t> values) : rank_(static_cast<int>(values.size())) {
+    if (values.size() > kMaxRank) refuse_rank(values.size());
+    // A fixed count, since a call of memcpy would take longer than the copy.
+    for (int axis = 0; axis < kMaxRank; ++axis) values_[axis] = axis < rank_ ? values[axis] : 0;
+  }
   Dims(std::initializer_list<std::int64_t> values)
       : Dims(std::span<const std::int64_t>(values.begin(), values.size())) {}
 
@@ -57,6 +61,8 @@ class SPARSETILE_API Dims {
   friend bool operator==(const Dims&, const Dims&) = default;
 
  private:
+  [[noreturn]] static void refuse_rank(std::size_t rank);
+
   std::array<std::int64_t, kMaxRank> values_{};
   int rank_ = 0;
 };

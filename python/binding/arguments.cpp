@@ -136,7 +136,7 @@ Tensor Arguments::tensor(const Argument& name) {
   const auto dims = [&](const std::int64_t* values) {
     return Dims(std::span(values, static_cast<std::size_t>(source.ndim)));
   };
-  void* data = static_cast<char*>(source.data) + source.byte_offset;
+  void* data = address_of(source);
   if (source.strides == nullptr) {
     return Tensor::contiguous(data, *dtype, dims(source.shape), *device);
   }

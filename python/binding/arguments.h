@@ -18,6 +18,10 @@ struct ReleaseObject {
 };
 using Object = std::unique_ptr<void, ReleaseObject>;
 
+inline void* address_of(const DLTensor& tensor) {
+  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+}
+
 /// The arguments of a call from Python, read in order. A name is for the error message.
 class Arguments {
  public:

@@ -65,11 +65,9 @@ void read_offset_number(Arguments& arguments, QueryOffset& q_offset) {
 TVMFFIAny call_attention(Arguments& arguments) {
   Queue queue(arguments);
   const AttentionCall call = next_attention_call(arguments);
-  return queue.run(call.q.device,
-                   attention_workspace_bytes(call.q, call.k, call.v, call.result, call.options),
-                   [&](const Context& context) {
-                     attention(call.q, call.k, call.v, call.result, call.options, context);
-                   });
+  return queue.run(call.q.device, [&](const Context& context) {
+    attention(call.q, call.k, call.v, call.result, call.options, context);
+  });
 }
 
 TVMFFIAny call_block_mask_words(Arguments& arguments) {
@@ -87,7 +85,7 @@ TVMFFIAny call_block_mask(Arguments& arguments) {
   const MaskShape shape = read_shape(arguments);
   const auto function = traced.read_numbers<MaskFunction>(arguments);
   if (!function) arguments.check().fail("fn is missing, expected a function");
-  return queue.run(lists.device, 0, [&](const Context& context) {
+  return queue.run(lists.device, [&](const Context& context) {
     block_mask(*function, shape, lists, q_offset, context);
   });
 }
@@ -100,7 +98,7 @@ TVMFFIAny call_block_mask_from_blocks(Arguments& arguments) {
   traced.read_steps(arguments);
   const MaskShape shape = read_shape(arguments);
   const auto function = traced.read_numbers<MaskFunction>(arguments);
-  return queue.run(lists.device, 0, [&](const Context& context) {
+  return queue.run(lists.device, [&](const Context& context) {
     block_mask_from_blocks(blocks, shape, lists, function, context);
   });
 }
@@ -110,8 +108,7 @@ TVMFFIAny call_to_blocks(Arguments& arguments) {
   const Tensor lists = arguments.tensor({"the mask"});
   const Tensor blocks = arguments.tensor({"blocks"});
   const BlockMask mask{read_shape(arguments), lists};
-  return queue.run(lists.device, 0,
-                   [&](const Context& context) { to_blocks(mask, blocks, context); });
+  return queue.run(lists.device, [&](const Context& context) { to_blocks(mask, blocks, context); });
 }
 
 /// The arguments (stream, lists, shape...) of a call that returns what it reads.

@@ -34,9 +34,7 @@ TVMFFIAny call_index_scores(Arguments& arguments) {
   Queue queue(arguments);
   Scoring call = next_scoring(arguments);
   call.options.fill_outside = arguments.boolean("fill_outside");
-  const std::size_t bytes =
-      index_scores_workspace_bytes(call.q, call.k, call.weights, call.result, call.options);
-  return queue.run(call.q.device, bytes, [&](const Context& context) {
+  return queue.run(call.q.device, [&](const Context& context) {
     index_scores(call.q, call.k, call.weights, call.result, call.options, context);
   });
 }
@@ -45,9 +43,7 @@ TVMFFIAny call_select_tokens(Arguments& arguments) {
   Queue queue(arguments);
   const Scoring call = next_scoring(arguments);
   const std::int64_t count = arguments.integer("top_k");
-  const std::size_t bytes =
-      select_tokens_workspace_bytes(call.q, call.k, call.weights, count, call.result, call.options);
-  return queue.run(call.q.device, bytes, [&](const Context& context) {
+  return queue.run(call.q.device, [&](const Context& context) {
     select_tokens(call.q, call.k, call.weights, count, call.result, call.options, context);
   });
 }
@@ -59,8 +55,7 @@ TVMFFIAny call_top_k(Arguments& arguments) {
                             arguments.optional_tensor({"ends"})};
   const Tensor picks = arguments.tensor({"out"});
   const std::int64_t count = arguments.integer("k");
-  const std::size_t bytes = top_k_workspace_bytes(scores, count, picks, options);
-  return queue.run(scores.device, bytes,
+  return queue.run(scores.device,
                    [&](const Context& context) { top_k(scores, count, picks, options, context); });
 }
 

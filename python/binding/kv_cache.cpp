@@ -76,7 +76,7 @@ TVMFFIAny call_apply_rope(Arguments& arguments) {
   const Tensor out = arguments.tensor({"out"});
   const auto rope = next_object<Rope>(arguments);
   const std::optional<std::int64_t> length = maybe_integer(arguments, "length");
-  return queue.run(x.device, 0,
+  return queue.run(x.device,
                    [&](const Context& context) { rope.apply(x, positions, out, length, context); });
 }
 
@@ -112,7 +112,7 @@ TVMFFIAny call_kv_cache(Arguments& arguments) {
     result[0] = KVCache::memory_bytes(config);
     return from_integer(0);
   }
-  return queue.run(memory->device, 0, [&](const Context& context) {
+  return queue.run(memory->device, [&](const Context& context) {
     give(result, source ? std::make_shared<KVCache>(*source, limits, *memory, context)
                         : std::make_shared<KVCache>(config, *memory, context));
   });
@@ -177,7 +177,7 @@ TVMFFIAny call_begin(Arguments& arguments) {
       nodes += size;
     }
   }
-  return queue.run(device, 0, [&](const Context& context) {
+  return queue.run(device, [&](const Context& context) {
     give(result, cache->begin(seqs, lengths, parents, context));
   });
 }
@@ -188,7 +188,7 @@ TVMFFIAny call_accept(Arguments& arguments) {
   const auto cache = next_cache(arguments);
   const std::int64_t seq = arguments.integer("seq");
   const std::int64_t leaf = arguments.integer("leaf");
-  return queue.run(device, 0, [&](const Context& context) { cache->accept(seq, leaf, context); });
+  return queue.run(device, [&](const Context& context) { cache->accept(seq, leaf, context); });
 }
 
 TVMFFIAny call_read(Arguments& arguments) {
@@ -199,8 +199,7 @@ TVMFFIAny call_read(Arguments& arguments) {
   const auto cache = next_cache(arguments);
   const std::int64_t seq = arguments.integer("seq");
   const std::int64_t layer = arguments.integer("layer");
-  return queue.run(device, 0,
-                   [&](const Context& context) { cache->read(seq, layer, k, v, context); });
+  return queue.run(device, [&](const Context& context) { cache->read(seq, layer, k, v, context); });
 }
 
 TVMFFIAny call_attend(Arguments& arguments) {
@@ -208,14 +207,7 @@ TVMFFIAny call_attend(Arguments& arguments) {
   const AttentionCall call = next_attention_call(arguments);
   const auto step = next_object<Step>(arguments);
   const std::int64_t layer = arguments.integer("layer");
-  const Device device = call.q.device;
-  // On the CPU it is 0, and asking would only check the call twice.
-  const std::size_t bytes =
-      device.type == DeviceType::kCpu
-          ? 0
-          : step.attend_workspace_bytes(layer, call.q, call.k, call.v, call.result, call.options,
-                                        queue.stream(device));
-  return queue.run(device, bytes, [&](const Context& context) {
+  return queue.run(call.q.device, [&](const Context& context) {
     step.attend(layer, call.q, call.k, call.v, call.result, call.options, context);
   });
 }

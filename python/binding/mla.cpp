@@ -62,8 +62,7 @@ TVMFFIAny call_sparse_mla(Arguments& arguments) {
                            extra_table, stride};
   }
 
-  const std::size_t bytes = sparse_mla_workspace_bytes(q, kv, indices, result, options);
-  return queue.run(q.device, bytes, [&](const Context& context) {
+  return queue.run(q.device, [&](const Context& context) {
     sparse_mla(q, kv, indices, result, options, context);
   });
 }
@@ -81,8 +80,7 @@ TVMFFIAny call_dense_mla(Arguments& arguments) {
   read_common_scalars(arguments, options);
   const Pages pages = next_pages(arguments, data);
 
-  const std::size_t bytes = dense_mla_workspace_bytes(q, pages, table, lengths, result, options);
-  return queue.run(q.device, bytes, [&](const Context& context) {
+  return queue.run(q.device, [&](const Context& context) {
     dense_mla(q, pages, table, lengths, result, options, context);
   });
 }
@@ -96,7 +94,7 @@ TVMFFIAny call_merge_states(Arguments& arguments) {
                      arguments.tensor({"lse", nullptr, "parts", parts.size()})});
   }
   const AttentionState merged{arguments.tensor({"out"}), arguments.tensor({"lse"})};
-  return queue.run(merged.out.device, 0,
+  return queue.run(merged.out.device,
                    [&](const Context& context) { merge_states(parts, merged, context); });
 }
 

@@ -3,7 +3,7 @@
 from sparsetile._arrays import first_kind, input_kind
 from sparsetile._block_mask import BlockMask, split_offset
 from sparsetile._errors import wrong_type
-from sparsetile._operation import Array, Arrays, Operation, Scalars
+from sparsetile._operation import Array, Arrays, Operation, Scalars, state_layouts
 from sparsetile._scalars import boolean, integer, real
 from sparsetile._tracing import NO_PROGRAM, trace
 from sparsetile._tracing.combinable import Function
@@ -20,6 +20,7 @@ ATTENTION = Operation(
     lambda index: _INPUTS[min(index, len(_INPUTS) - 1)],
     ("out", "lse"),
     fixed_scalars=9,
+    layouts=state_layouts,
 )
 
 
@@ -135,12 +136,10 @@ def run_attention(
         *last_numbers,
     )
 
-    rows = kind.shape(q)[:-1]
+    width = 0
     if out is None:
         extents = (kind if type(v) is type(q) else input_kind(operation, 2, v)).shape(v)
-        # The library refuses such a v, which must first size no allocation.
-        width = extents[-1] if extents and extents[-1] <= _WIDEST_HEAD else 0
-        out = kind.empty(q, (*rows, width))
-    results = (out, kind.empty(q, rows, "float32"))
-    kind.run(operation, inputs, results, scalars)
-    return results
+        # The library refuses any other v, which must first size no allocation.
+        if extents and extents[-1] <= _WIDEST_HEAD:
+            width = extents[-1]
+    return kind.call(operation, inputs, out, width, scalars)

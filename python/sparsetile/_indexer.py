@@ -1,32 +1,35 @@
 """The indexer of DeepSeek Sparse Attention: scores, and the exact top k of them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from sparsetile._arrays import first_kind, input_kind
-from sparsetile._operation import Array, Operation
+from sparsetile._operation import Array, Layouts, Operation, Shape, TypeName
 from sparsetile._pages import Pages, unpack
 from sparsetile._scalars import integer
 
-if TYPE_CHECKING:
-    from sparsetile._arrays.kind import Kind, TypeName
-
 _INPUTS = ("q", "k", "weights", "k_scale", "starts", "ends", "block_table", "q_starts")
-INDEX_SCORES = Operation("index_scores", lambda index: _INPUTS[index], ("out",))
-SELECT_TOKENS = Operation("select_tokens", lambda index: _INPUTS[index], ("out",))
-TOP_K = Operation("top_k", lambda index: ("scores", "starts", "ends")[index], ("out",))
-
 _MAX_PICKS = 2**16
 MAX_COLUMNS = 2**22
 
 
-def _result(kind: Kind, first: Array, axes: int, width: int, limit: int, dtype: TypeName) -> Array:
-    """Room for `width` numbers in place of the last `axes` of `first`."""
+def _rows(axes: int, limit: int, dtype: TypeName) -> Callable[[Shape, int], Layouts]:
+    """A result with `width` numbers in place of the last `axes` of the first input."""
     # The library refuses a width out of range, which must first size no allocation.
-    return kind.empty(
-        first, (*kind.shape(first)[:-axes], width if 0 <= width <= limit else 0), dtype
-    )
+    return lambda shape, width: (((*shape[:-axes], width if 0 <= width <= limit else 0), dtype),)
+
+
+INDEX_SCORES = Operation(
+    "index_scores", lambda i: _INPUTS[i], ("out",), layouts=_rows(2, MAX_COLUMNS, "float32")
+)
+SELECT_TOKENS = Operation(
+    "select_tokens", lambda i: _INPUTS[i], ("out",), layouts=_rows(2, _MAX_PICKS, "int32")
+)
+TOP_K = Operation(
+    "top_k",
+    lambda i: ("scores", "starts", "ends")[i],
+    ("out",),
+    layouts=_rows(1, _MAX_PICKS, "int32"),
+)
 
 
 def _key_count(k: Array | Pages, block_table: Array | None) -> int:
@@ -84,12 +87,10 @@ def score(
 ) -> Array:
     """`index_scores`. Without `fill_outside`, anything may stand outside a row's window."""
     kind = first_kind(INDEX_SCORES, q)
-    if out is None:
-        out = _result(kind, q, 2, _key_count(k, block_table), MAX_COLUMNS, "float32")
+    columns = _key_count(k, block_table) if out is None else 0
     keys, format, page_size = unpack(k)
     inputs = (q, keys, weights, k_scale, starts, ends, block_table, q_starts)
-    kind.run(INDEX_SCORES, inputs, (out,), (format, page_size, fill_outside))
-    return out
+    return kind.call(INDEX_SCORES, inputs, out, columns, (format, page_size, fill_outside))[0]
 
 
 def top_k(
@@ -110,11 +111,7 @@ def top_k(
         out: The array to write the result to.
     """
     k = integer("top_k", "k", k)
-    kind = first_kind(TOP_K, scores)
-    if out is None:
-        out = _result(kind, scores, 1, k, _MAX_PICKS, "int32")
-    kind.run(TOP_K, (scores, starts, ends), (out,), (k,))
-    return out
+    return first_kind(TOP_K, scores).call(TOP_K, (scores, starts, ends), out, k, (k,))[0]
 
 
 def select_tokens(
@@ -133,9 +130,6 @@ def select_tokens(
     """`top_k(index_scores(q, k, weights, ...), top_k)`, in at most 256 MiB of scratch."""
     top_k = integer("select_tokens", "top_k", top_k)
     kind = first_kind(SELECT_TOKENS, q)
-    if out is None:
-        out = _result(kind, q, 2, top_k, _MAX_PICKS, "int32")
     keys, format, page_size = unpack(k)
     inputs = (q, keys, weights, k_scale, starts, ends, block_table, q_starts)
-    kind.run(SELECT_TOKENS, inputs, (out,), (format, page_size, top_k))
-    return out
+    return kind.call(SELECT_TOKENS, inputs, out, top_k, (format, page_size, top_k))[0]

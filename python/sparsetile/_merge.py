@@ -8,7 +8,10 @@ from sparsetile._operation import Array, Operation
 
 _STATE = ("out", "lse")
 MERGE_STATES = Operation(
-    "merge_states", lambda index: f"parts[{index // 2}].{_STATE[index % 2]}", _STATE
+    "merge_states",
+    lambda index: f"parts[{index // 2}].{_STATE[index % 2]}",
+    _STATE,
+    layouts=lambda shape, _: ((shape, None), (shape[:-1], "float32")),
 )
 
 
@@ -34,11 +37,4 @@ def merge_states(
     if not inputs:
         raise InvalidArgument("merge_states: there are 0 parts, expected at least 1")
 
-    first = inputs[0]
-    kind = first_kind(MERGE_STATES, first)
-    shape = kind.shape(first)
-    if out is None:
-        out = kind.empty(first, shape)
-    results = (out, kind.empty(first, shape[:-1], "float32"))
-    kind.run(MERGE_STATES, tuple(inputs), results, ())
-    return results
+    return first_kind(MERGE_STATES, inputs[0]).call(MERGE_STATES, tuple(inputs), out, 0, ())

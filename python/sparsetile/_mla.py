@@ -1,23 +1,30 @@
 """Multi-head latent attention, sparse and dense."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from sparsetile._arrays import first_kind
 from sparsetile._errors import wrong_type
-from sparsetile._operation import Array, Operation
+from sparsetile._operation import Array, Layouts, Operation, Shape, state_layouts
 from sparsetile._pages import Pages, unpack
 from sparsetile._scalars import boolean, integer, is_integer, real
-
-if TYPE_CHECKING:
-    from sparsetile._arrays.kind import Kind
 
 _SOURCE = ("kv", "indices", "lengths", "block_table")
 _SPARSE_INPUTS = ("q", "sink", "q_offset", "q_starts", *_SOURCE, *(f"extra.{x}" for x in _SOURCE))
 _DENSE_INPUTS = ("q", "pages", "block_table", "kv_lengths", "sink", "q_starts")
-SPARSE_MLA = Operation("sparse_mla", lambda i: _SPARSE_INPUTS[i], ("out", "lse", "max_logits"))
-DENSE_MLA = Operation("dense_mla", lambda i: _DENSE_INPUTS[i], ("out", "lse"))
+
+
+def _layouts(shape: Shape, value_dim: int) -> Layouts:
+    # The library refuses a value_dim out of range, which must first size no allocation.
+    return state_layouts(shape, value_dim if shape and 0 < value_dim <= shape[-1] else 0)
+
+
+SPARSE_MLA = Operation(
+    "sparse_mla", lambda i: _SPARSE_INPUTS[i], ("out", "lse", "max_logits"), layouts=_layouts
+)
+_WITH_MAX_LOGITS = replace(
+    SPARSE_MLA, layouts=lambda shape, width: (*_layouts(shape, width), (shape[:-1], "float32"))
+)
+DENSE_MLA = Operation("dense_mla", lambda i: _DENSE_INPUTS[i], ("out", "lse"), layouts=_layouts)
 
 
 class Source:
@@ -117,17 +124,6 @@ def dense_mla(
     )  # fmt: skip
 
 
-def _state(kind: Kind, q: Array, value_dim: int, out: Array | None) -> tuple[Array, Array]:
-    """Room for `(out, lse)`."""
-    shape = kind.shape(q)
-    rows = shape[:-1]
-    if out is None:
-        # The library refuses a value_dim out of range, which must first size no allocation.
-        width = value_dim if shape and 0 < value_dim <= shape[-1] else 0
-        out = kind.empty(q, (*rows, width))
-    return out, kind.empty(q, rows, "float32")
-
-
 def attend(
     q: Array,
     kv: Array | Pages,
@@ -178,12 +174,8 @@ def attend(
         extra_stride, extra_format, extra_page_size,
     )  # fmt: skip
 
-    kind = first_kind(SPARSE_MLA, q)
-    out, lse = _state(kind, q, value_dim, out)
-    max_logits = kind.empty(q, kind.shape(q)[:-1], "float32") if with_max_logits else None
-    results = (out, lse, max_logits)
-    kind.run(SPARSE_MLA, inputs, results, scalars)
-    return results
+    operation = _WITH_MAX_LOGITS if with_max_logits else SPARSE_MLA
+    return first_kind(operation, q).call(operation, inputs, out, value_dim, scalars)
 
 
 def attend_dense(
@@ -214,7 +206,5 @@ def attend_dense(
         pages.format,
         pages.page_size,
     )
-    kind = first_kind(DENSE_MLA, q)
-    results = _state(kind, q, value_dim, out)
-    kind.run(DENSE_MLA, (q, pages.data, block_table, kv_lengths, sink, q_starts), results, scalars)
-    return results
+    inputs = (q, pages.data, block_table, kv_lengths, sink, q_starts)
+    return first_kind(DENSE_MLA, q).call(DENSE_MLA, inputs, out, value_dim, scalars)

@@ -103,8 +103,5 @@ class Rope:
             out: The array to write the result to. It may be `x`.
         """
         kind = first_kind(APPLY_ROPE, x)
-        if out is None:
-            out = kind.empty(x, kind.shape(x))
         scalars = (self._handle.number, optional_integer(APPLY_ROPE.name, "length", length))
-        kind.run(APPLY_ROPE, (x, positions), (out,), scalars)
-        return out
+        return kind.call(APPLY_ROPE, (x, positions), out, 0, scalars)[0]

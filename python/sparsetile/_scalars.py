@@ -9,7 +9,7 @@ from typing import Any
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._modules import loaded
 
-_INTEGER_LIMIT = 2**63
+_LEAST_INTEGER, _MOST_INTEGER = -(2**63), 2**63 - 1
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -38,7 +38,7 @@ def integer(operation: str, name: str, value: Any) -> int:
             return symbolic
         value = int(value)
     number: int = value
-    if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT:
+    if _LEAST_INTEGER <= number <= _MOST_INTEGER:
         return number
     raise InvalidArgument(f"{operation}: {name} is not an integer of at most 64 bits")
 

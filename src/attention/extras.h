@@ -3,6 +3,7 @@
 // `attention` with the options that only the KV cache uses.
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include "mask/kernels/blocks.h"
@@ -36,12 +37,24 @@ struct Extras {
   std::optional<mask::Blocks> lists{};
 };
 
-/// As `attention` and `attention_workspace_bytes`.
-void attention_with(const Tensor& q, const Tensor& k, const Tensor& v,
-                    const AttentionResult& result, const AttentionOptions& options,
-                    const Extras& extras, const Context& context);
-std::size_t workspace_bytes_with(const Tensor& q, const Tensor& k, const Tensor& v,
-                                 const AttentionResult& result, const AttentionOptions& options,
-                                 const Extras& extras);
+class Call;
+
+/// A call of `attention`, checked and planned. Its arguments must outlive it.
+class PreparedCall {
+ public:
+  PreparedCall(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionResult& result,
+               const AttentionOptions& options, const Extras& extras);
+  ~PreparedCall();
+
+  std::size_t workspace_bytes() const;
+
+  /// Takes `q` from another address. Both are 16-byte aligned, unless they are the same.
+  void move_queries(void* data);
+
+  void run(const Context& context);
+
+ private:
+  std::unique_ptr<Call> call_;
+};
 
 }  // namespace sparsetile::attn

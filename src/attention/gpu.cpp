@@ -1,9 +1,9 @@
+#include "attention/gpu.h"
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 
-#include "attention/padded_inputs.h"
-#include "attention/plan.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
@@ -11,14 +11,6 @@
 
 namespace sparsetile::attn {
 namespace {
-
-Plan plan_for(const Problem& problem) {
-  return make_plan(problem, gpu::device_facts(problem.q.device.index));
-}
-
-PaddedInputs padded_inputs_for(const Problem& problem) {
-  return {problem, gpu::device_facts(problem.q.device.index)};
-}
 
 template <class T>
 T* scratch(const Context& context, std::size_t offset) {
@@ -142,12 +134,10 @@ AttentionParams attention_params(const Problem& problem, const Plan& plan,
           .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
 }
 
-void launch_kernels(const Problem& problem, const Context& context) {
-  const Plan plan = plan_for(problem);
+void launch_kernels(const Problem& problem, const Plan& plan, const Context& context) {
   const int device = problem.q.device.index;
-  const bool has_functions = problem.mask != nullptr || problem.score != nullptr;
-  const std::string functions = has_functions ? mask::cuda_source(problem.mask, problem.score) : "";
-  const gpu::Kernel& attend = gpu::load_kernel(attend_kernel(plan.variant, functions), device);
+  const gpu::Kernel& attend =
+      gpu::load_kernel(kept_attend_kernel(plan.variant, problem.mask, problem.score), device);
   const gpu::Kernel* join =
       plan.join.blocks == 0 ? nullptr : &gpu::load_kernel(join_kernel(), device);
 
@@ -161,10 +151,6 @@ void launch_kernels(const Problem& problem, const Context& context) {
 
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return plan_for(problem).workspace_bytes + padded_inputs_for(problem).bytes();
-}
-
 ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context) {
   const ScheduleParams params = schedule_params(problem, plan, context);
   gpu::launch(gpu::load_kernel(schedule_kernel(), problem.q.device.index), plan.schedule, &params,
@@ -172,14 +158,13 @@ ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Co
   return params;
 }
 
-void run_on_gpu(const Problem& problem, const Context& context) {
-  const gpu::DeviceScope scope(problem.q.device.index);
-  const PaddedInputs padded = padded_inputs_for(problem);
-  if (padded.bytes() == 0) return launch_kernels(problem, context);
+void GpuCall::run(const Context& context) const {
+  const gpu::DeviceScope scope(problem_.q.device.index);
+  if (padded_.bytes() == 0) return launch_kernels(problem_, plan_, context);
   // The plan's scratch does not depend on where the inputs lie.
-  Problem moved = problem;
-  padded.place(moved, scratch<void>(context, plan_for(problem).workspace_bytes), context.stream);
-  launch_kernels(moved, context);
+  Problem moved = problem_;
+  padded_.place(moved, scratch<void>(context, plan_.workspace_bytes), context.stream);
+  launch_kernels(moved, make_plan(moved, facts_), context);
 }
 
 }  // namespace sparsetile::attn

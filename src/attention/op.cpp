@@ -4,10 +4,12 @@
 #include <array>
 #include <cmath>
 
+#include "attention/gpu.h"
 #include "attention/page_checks.h"
 #include "attention/problem.h"
 #include "core/checks.h"
 #include "core/tensor.h"
+#include "core/workspace.h"
 #include "gpu/memory.h"
 #include "mask/checks.h"
 #include "mask/program.h"
@@ -16,6 +18,7 @@ namespace sparsetile {
 namespace {
 
 constexpr Checks kCheck("attention");
+constexpr attn::Extras kNoExtras;
 
 /// No query and key lie further apart.
 constexpr std::int64_t kWidestWindow = 4 * std::int64_t{mask::kMaxLength};
@@ -26,11 +29,13 @@ constexpr BlockSize kGpuBlock{128, 128};
 
 const Tensor* if_given(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
 
+}  // namespace
+
 /// A call, from its arguments to what the back ends take.
-class Call {
+class attn::Call {
  public:
   Call(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
-       const attn::Extras& extras)
+       const Extras& extras)
       : options_(options),
         block_mask_(std::get_if<BlockMask>(&options.mask)),
         q_{"q", &q},
@@ -49,11 +54,11 @@ class Call {
     problem_.v = paged() ? v : batched(v);
     check_extents();
     add_batch();
-    if (paged()) attn::add_pages(kCheck, block_table_, problem_);
+    if (paged()) add_pages(kCheck, block_table_, problem_);
     check_limit(k_, "keys", problem_.keys(), mask::kMaxLength);
-    problem_.k_scale = attn::checked_scale(kCheck, k_scale_, problem_);
-    problem_.v_scale = attn::checked_scale(kCheck, v_scale_, problem_);
-    if (extras.rotation) attn::add_rotation(kCheck, *extras.rotation, problem_);
+    problem_.k_scale = checked_scale(kCheck, k_scale_, problem_);
+    problem_.v_scale = checked_scale(kCheck, v_scale_, problem_);
+    if (extras.rotation) add_rotation(kCheck, *extras.rotation, problem_);
     add_logits();
     add_mask();
     const bool inherits =
@@ -78,29 +83,33 @@ class Call {
     };
     problem_.out = checked({"out", &result.out}, q_->dtype, out_shape());
     problem_.lse = checked({"lse", &result.lse}, DType::kFloat32, leading(q_->shape));
+    if (!on_cpu() && has_rows()) on_gpu_.emplace(problem_, gpu::device_facts(q_->device.index));
   }
 
   std::size_t workspace_bytes() const {
-    if (on_cpu() || !has_rows()) return 0;
-    return list_bytes() + attn::gpu_workspace_bytes(problem_);
+    return on_gpu_ ? list_bytes() + on_gpu_->workspace_bytes() : 0;
   }
 
-  void run(Context context) {
+  void move_queries(void* data) { problem_.q.data = data; }
+
+  void run(const Context& given) {
     check_memory();
     if (!has_rows()) return;
-    kCheck.workspace(context, workspace_bytes());
+    const std::optional<Context> ready = with_workspace(kCheck, given, workspace_bytes());
+    if (!ready) return;
+    Context context = *ready;
     const bool checking = checks_values();
     if (checking) check_values(context.stream);
-    if (on_cpu()) {
+    if (!on_gpu_) {
       std::vector<device::Words4> lists(list_bytes() / sizeof(device::Words4));
       place_lists(lists.data(), nullptr);
-      attn::run_on_cpu(problem_);
+      run_on_cpu(problem_);
       return;
     }
     place_lists(context.workspace, context.stream);
     context.workspace = static_cast<std::byte*>(context.workspace) + list_bytes();
     context.workspace_bytes -= list_bytes();
-    attn::run_on_gpu(problem_, context);
+    on_gpu_->run(context);
     if (checking) gpu::synchronize(q_->device.index, context.stream);
   }
 
@@ -168,7 +177,7 @@ class Call {
       if (argument->shape.back() == 0) {
         kCheck.fail("{} has head size 0, expected at least 1", argument.name);
       }
-      check_limit(argument, "numbers a head", argument->shape.back(), attn::kMaxHeadDim);
+      check_limit(argument, "numbers a head", argument->shape.back(), kMaxHeadDim);
     }
     check_limit(q_, "heads", problem_.heads(), mask::kMaxHeads);
     check_limit(q_, "queries", problem_.queries(), mask::kMaxLength);
@@ -344,7 +353,7 @@ class Call {
 
   void check_values(void* stream) const {
     const std::vector<mask::Sequence> all = mask::check_values(kCheck, problem_.batch, stream);
-    if (paged()) attn::check_page_numbers(kCheck, problem_, all, stream);
+    if (paged()) check_page_numbers(kCheck, problem_, all, stream);
     if (block_mask_ == nullptr) return;
     const MaskShape& shape = block_mask_->shape;
     for (std::size_t b = 0; b < all.size(); ++b) {
@@ -359,44 +368,45 @@ class Call {
   const AttentionOptions& options_;
   const BlockMask* block_mask_;
   Argument q_, k_, v_, sink_, q_starts_, kv_starts_, kv_lengths_, block_table_, k_scale_, v_scale_;
-  attn::Problem problem_;
+  Problem problem_;
   std::optional<mask::Layout> layout_;
   /// Set if the call builds the lists itself.
   std::optional<MaskShape> own_lists_;
+  /// Set if there are rows on the GPU.
+  std::optional<GpuCall> on_gpu_;
 };
 
-}  // namespace
+attn::PreparedCall::PreparedCall(const Tensor& q, const Tensor& k, const Tensor& v,
+                                 const AttentionResult& result, const AttentionOptions& options,
+                                 const Extras& extras)
+    : call_(std::make_unique<Call>(q, k, v, options, extras)) {
+  call_->add_result(result);
+}
 
-void attn::attention_with(const Tensor& q, const Tensor& k, const Tensor& v,
-                          const AttentionResult& result, const AttentionOptions& options,
-                          const Extras& extras, const Context& context) {
-  Call call(q, k, v, options, extras);
+attn::PreparedCall::~PreparedCall() = default;
+
+std::size_t attn::PreparedCall::workspace_bytes() const { return call_->workspace_bytes(); }
+
+void attn::PreparedCall::move_queries(void* data) { call_->move_queries(data); }
+
+void attn::PreparedCall::run(const Context& context) { call_->run(context); }
+
+void attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionResult& result,
+               const AttentionOptions& options, const Context& context) {
+  attn::Call call(q, k, v, options, kNoExtras);
   call.add_result(result);
   call.run(context);
 }
 
-std::size_t attn::workspace_bytes_with(const Tensor& q, const Tensor& k, const Tensor& v,
-                                       const AttentionResult& result,
-                                       const AttentionOptions& options, const Extras& extras) {
-  Call call(q, k, v, options, extras);
-  call.add_result(result);
-  return call.workspace_bytes();
-}
-
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionResult& result,
-               const AttentionOptions& options, const Context& context) {
-  attn::attention_with(q, k, v, result, options, {}, context);
-}
-
 Dims attention_out_shape(const Tensor& q, const Tensor& k, const Tensor& v,
                          const AttentionOptions& options) {
-  return Call(q, k, v, options, {}).out_shape();
+  return attn::Call(q, k, v, options, kNoExtras).out_shape();
 }
 
 std::size_t attention_workspace_bytes(const Tensor& q, const Tensor& k, const Tensor& v,
                                       const AttentionResult& result,
                                       const AttentionOptions& options) {
-  return attn::workspace_bytes_with(q, k, v, result, options, {});
+  return attn::PreparedCall(q, k, v, result, options, kNoExtras).workspace_bytes();
 }
 
 }  // namespace sparsetile

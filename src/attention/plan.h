@@ -79,7 +79,11 @@ ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Co
 const gpu::KernelSpec& schedule_kernel();
 const gpu::KernelSpec& join_kernel();
 
-/// Built once for each variant. `functions` is the text of `mask::cuda_source`, or empty.
-const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& functions = {});
+/// `functions` is the text of `mask::cuda_source`, or empty.
+gpu::KernelSpec attend_kernel(const Variant& variant, const std::string& functions = {});
+
+/// The same, built once for each variant and text. Either function may be null.
+const gpu::KernelSpec& kept_attend_kernel(const Variant& variant, const MaskFunction* mask,
+                                          const ScoreFunction* score);
 
 }  // namespace sparsetile::attn

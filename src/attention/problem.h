@@ -69,11 +69,8 @@ struct Problem {
   std::int64_t value_dim() const { return v.shape[3]; }
 };
 
-// The back ends. `lse` has an element. There may be no keys, and a ragged batch of no sequences;
-// the problem then has neither lists nor functions.
+// Both back ends take a problem whose `lse` has an element. There may be no keys, and a ragged
+// batch of no sequences; the problem then has neither lists nor functions.
 void run_on_cpu(const Problem& problem);
-void run_on_gpu(const Problem& problem, const Context& context);
-/// May be asked before the lists have memory.
-std::size_t gpu_workspace_bytes(const Problem& problem);
 
 }  // namespace sparsetile::attn

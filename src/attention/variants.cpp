@@ -1,17 +1,17 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <map>
-#include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "attention/plan.h"
 #include "gpu/kernel_list.h"
+#include "gpu/memo.h"
+#include "mask/cuda.h"
 
 namespace sparsetile::attn {
-namespace {
 
-gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& functions) {
+gpu::KernelSpec attend_kernel(const Variant& variant, const std::string& functions) {
   constexpr std::array kScalings{"kPositive", "kAnySign", "kSoftcap"};
   const bool hopper = variant.architecture == gpu::kHopper;
   const auto loader = [&](bool aligned) {
@@ -37,8 +37,6 @@ gpu::KernelSpec make_attend_kernel(const Variant& variant, const std::string& fu
       .source = functions};
 }
 
-}  // namespace
-
 const gpu::KernelSpec& schedule_kernel() {
   static const gpu::KernelSpec spec{"attention_schedule", "attention/kernels/schedule.cuh",
                                     "attn::schedule", "attn::ScheduleParams", kScheduleThreads};
@@ -52,14 +50,13 @@ const gpu::KernelSpec& join_kernel() {
   return spec;
 }
 
-const gpu::KernelSpec& attend_kernel(const Variant& variant, const std::string& functions) {
-  static std::mutex mutex;
-  static std::map<Variant, std::map<std::string, gpu::KernelSpec>> specs;
-  const std::lock_guard lock(mutex);
-  auto& of_variant = specs[variant];
-  const auto found = of_variant.find(functions);
-  if (found != of_variant.end()) return found->second;
-  return of_variant.emplace(functions, make_attend_kernel(variant, functions)).first->second;
+const gpu::KernelSpec& kept_attend_kernel(const Variant& variant, const MaskFunction* mask,
+                                          const ScoreFunction* score) {
+  static gpu::Memo<std::tuple<Variant, std::string, std::string>, gpu::KernelSpec> specs;
+  return specs.get(std::tuple{variant, mask::cuda_body(mask), mask::cuda_body(score)}, [&] {
+    const bool has_functions = mask != nullptr || score != nullptr;
+    return attend_kernel(variant, has_functions ? mask::cuda_source(mask, score) : "");
+  });
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {

@@ -3,29 +3,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
 #include "core/errors.h"
 
 namespace sparsetile {
-namespace {
 
-Dims inserted(const Dims& dims, int axis, std::int64_t value) {
-  std::array<std::int64_t, Dims::kMaxRank + 1> values{};
-  std::copy(dims.begin(), dims.begin() + axis, values.begin());
-  values[axis] = value;
-  std::copy(dims.begin() + axis, dims.end(), values.begin() + axis + 1);
-  return Dims(std::span(values).first(dims.rank() + 1));
-}
-
-}  // namespace
-
-Dims::Dims(std::span<const std::int64_t> values) : rank_(static_cast<int>(values.size())) {
-  if (values.size() > kMaxRank) {
-    fail("Dims", "a tensor has {} dimensions, expected at most {}", values.size(), kMaxRank);
-  }
-  std::copy(values.begin(), values.end(), values_.begin());
+void Dims::refuse_rank(std::size_t rank) {
+  fail("Dims", "a tensor has {} dimensions, expected at most {}", rank, kMaxRank);
 }
 
 Tensor Tensor::contiguous(const void* data, DType dtype, const Dims& shape, Device device) {
@@ -74,10 +58,6 @@ std::string to_string(Device device) {
 
 std::string to_string(const Dims& dims) { return fmt::format("[{}]", fmt::join(dims, ", ")); }
 
-std::int64_t element_count(const Dims& shape) {
-  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
-}
-
 std::int64_t offset_of(const Dims& shape, const Dims& strides, std::int64_t position) {
   std::int64_t offset = 0;
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
@@ -85,15 +65,6 @@ std::int64_t offset_of(const Dims& shape, const Dims& strides, std::int64_t posi
     position /= shape[axis];
   }
   return offset;
-}
-
-Dims leading(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end() - 1)); }
-
-Tensor with_unit_axis(const Tensor& tensor, int axis) {
-  Tensor view = tensor;
-  view.shape = inserted(tensor.shape, axis, 1);
-  view.strides = inserted(tensor.strides, axis, 0);
-  return view;
 }
 
 }  // namespace sparsetile

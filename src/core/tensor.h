@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -54,16 +55,31 @@ std::string_view to_string(DType dtype);
 std::string to_string(Device device);
 std::string to_string(const Dims& dims);
 
-std::int64_t element_count(const Dims& shape);
+inline std::int64_t element_count(const Dims& shape) {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : shape) count *= extent;
+  return count;
+}
 
 /// The offset of the element of `shape` that is `position`th in row-major order. `strides` may
 /// have more dimensions than `shape`; the leading ones count.
 std::int64_t offset_of(const Dims& shape, const Dims& strides, std::int64_t position);
 
 /// `dims` without its last value.
-Dims leading(const Dims& dims);
+inline Dims leading(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end() - 1)); }
+
+/// `dims` with `value` before `axis`.
+inline Dims inserted(const Dims& dims, int axis, std::int64_t value) {
+  std::array<std::int64_t, Dims::kMaxRank + 1> values{};
+  for (int from = 0; from < dims.rank(); ++from) values[from < axis ? from : from + 1] = dims[from];
+  values[axis] = value;
+  return Dims(std::span(values).first(dims.rank() + 1));
+}
 
 /// The same view with a dimension of extent 1 before `axis`.
-Tensor with_unit_axis(const Tensor& tensor, int axis);
+inline Tensor with_unit_axis(const Tensor& tensor, int axis) {
+  return {tensor.data, tensor.dtype, inserted(tensor.shape, axis, 1),
+          inserted(tensor.strides, axis, 0), tensor.device};
+}
 
 }  // namespace sparsetile

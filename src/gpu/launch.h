@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -45,6 +47,24 @@ struct DeviceFacts {
 /// Throws, with the reason, when there is no such card or it cannot run the kernels.
 const DeviceFacts& device_facts(int device);
 
+/// A kernel loaded on one device. It lives as long as the process.
+class Kernel;
+
+/// What a spec last loaded as. It is no part of the spec's value: a copy starts without it.
+struct LastLoaded {
+  mutable std::atomic<const Kernel*> kernel = nullptr;
+
+  LastLoaded() = default;
+  LastLoaded(const LastLoaded& /*other*/) {}
+  LastLoaded& operator=(const LastLoaded& /*other*/) {
+    kernel = nullptr;
+    return *this;
+  }
+
+  bool operator==(const LastLoaded& /*other*/) const { return true; }
+  auto operator<=>(const LastLoaded& /*other*/) const { return std::strong_ordering::equal; }
+};
+
 /// One compiled variant: a kernel that passes its only parameter to a device function.
 struct KernelSpec {
   /// The entry point's name, which profilers show. Variants of one kernel share it.
@@ -60,12 +80,11 @@ struct KernelSpec {
   int resident_blocks = 1;
   /// Text that follows the header, for a `function` that the library does not embed.
   std::string source{};
+  /// Spares a spec that is kept the search for its kernel, so change none that has been loaded.
+  LastLoaded last_loaded{};
 
   friend auto operator<=>(const KernelSpec&, const KernelSpec&) = default;
 };
-
-/// A kernel loaded on one device. It lives as long as the process.
-class Kernel;
 
 /// Finds the kernel in memory or on disk, or compiles it. Safe from any thread and during capture.
 const Kernel& load_kernel(const KernelSpec& spec, int device);

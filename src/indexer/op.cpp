@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/tensor.h"
+#include "core/workspace.h"
 #include "gpu/memory.h"
 #include "indexer/arguments.h"
 
@@ -24,25 +25,24 @@ std::size_t workspace_bytes(const Problem& problem, const Tensor& result) {
   return indexer::gpu_workspace_bytes(problem);
 }
 
-/// Makes the checks that come last, and tells whether there is anything to do.
-template <class Inputs, class Problem>
-bool ready(const Checks& check, const Inputs& in, const Problem& problem, const Argument& result,
-           const Context& context) {
-  check.memory(in.all(), {&result, 1});
-  if (element_count(result->shape) == 0) return false;
-  if (!on_cpu(*result.tensor)) check.workspace(context, indexer::gpu_workspace_bytes(problem));
-  if (checks_values()) in.check_values(context.stream);
-  return true;
-}
-
 template <class Problem>
 void run(const Problem& problem, const Tensor& result, const Context& context) {
-  if (on_cpu(result)) {
-    indexer::run_on_cpu(problem);
-    return;
-  }
-  indexer::run_on_gpu(problem, context);
-  if (checks_values()) gpu::synchronize(result.device.index, context.stream);
+  on_cpu(result) ? indexer::run_on_cpu(problem) : indexer::run_on_gpu(problem, context);
+}
+
+/// Makes the checks that come last, and then calls `work(context)` if there is anything to do.
+template <class Inputs, class Problem, class Work>
+void check_then(const Checks& check, const Inputs& in, const Problem& problem,
+                const Argument& result, const Context& context, const Work& work) {
+  check.memory(in.all(), {&result, 1});
+  if (element_count(result->shape) == 0) return;
+  const std::optional<Context> ready =
+      with_workspace(check, context, workspace_bytes(problem, *result.tensor));
+  if (!ready) return;
+  const bool checking = checks_values();
+  if (checking) in.check_values(context.stream);
+  work(*ready);
+  if (checking && !on_cpu(*result.tensor)) gpu::synchronize(result->device.index, context.stream);
 }
 
 indexer::ScoresProblem scores_problem(const ScoringInputs& in, const Tensor& scores,
@@ -124,24 +124,29 @@ void index_scores(const Tensor& q, const IndexKeys& k, const Tensor& weights, co
                   const IndexerOptions& options, const Context& context) {
   const ScoringInputs in(kScoresCheck, q, k, weights, options);
   const indexer::ScoresProblem problem = scores_problem(in, scores, options);
-  if (ready(kScoresCheck, in, problem, {"scores", &scores}, context)) run(problem, scores, context);
+  check_then(kScoresCheck, in, problem, {"scores", &scores}, context,
+             [&](const Context& ready) { run(problem, scores, ready); });
 }
 
 void top_k(const Tensor& scores, std::int64_t k, const Tensor& picks, const TopKOptions& options,
            const Context& context) {
   const TopKInputs in(scores, k, options);
   in.check_picks({"picks", &picks});
-  if (!ready(kTopKCheck, in, in.problem(picks, 0), {"picks", &picks}, context)) return;
-  for (std::int64_t number = 0; number < in.problems(); ++number) {
-    run(in.problem(picks, number), picks, context);
-  }
+  const indexer::TopKProblem first = in.problem(picks, 0);
+  check_then(kTopKCheck, in, first, {"picks", &picks}, context, [&](const Context& ready) {
+    run(first, picks, ready);
+    for (std::int64_t number = 1; number < in.problems(); ++number) {
+      run(in.problem(picks, number), picks, ready);
+    }
+  });
 }
 
 void select_tokens(const Tensor& q, const IndexKeys& k, const Tensor& weights, std::int64_t top_k,
                    const Tensor& picks, const IndexerOptions& options, const Context& context) {
   const ScoringInputs in(kSelectCheck, q, k, weights, options);
   const indexer::SelectProblem problem = select_problem(in, top_k, picks);
-  if (ready(kSelectCheck, in, problem, {"picks", &picks}, context)) run(problem, picks, context);
+  check_then(kSelectCheck, in, problem, {"picks", &picks}, context,
+             [&](const Context& ready) { run(problem, picks, ready); });
 }
 
 Dims index_scores_shape(const Tensor& q, const IndexKeys& k, const Tensor& weights,

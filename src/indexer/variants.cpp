@@ -1,10 +1,9 @@
 #include <fmt/format.h>
 
-#include <map>
-#include <mutex>
 #include <utility>
 
 #include "gpu/kernel_list.h"
+#include "gpu/memo.h"
 #include "indexer/plan.h"
 
 namespace sparsetile::indexer {
@@ -39,13 +38,9 @@ gpu::KernelSpec make_selection_kernel(bool packed, bool alone) {
 }  // namespace
 
 const gpu::KernelSpec& scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts) {
-  static std::mutex mutex;
-  static std::map<std::pair<Variant, int>, gpu::KernelSpec> specs;
-  const std::lock_guard lock(mutex);
-  const std::pair key{variant, ring_bytes(facts)};
-  const auto found = specs.find(key);
-  if (found != specs.end()) return found->second;
-  return specs.emplace(key, make_scoring_kernel(variant, facts)).first->second;
+  static gpu::Memo<std::pair<Variant, int>, gpu::KernelSpec> specs;
+  return specs.get(std::pair{variant, ring_bytes(facts)},
+                   [&] { return make_scoring_kernel(variant, facts); });
 }
 
 const gpu::KernelSpec& filling_kernel() {

@@ -6,6 +6,7 @@
 #include "attention/extras.h"
 #include "core/arithmetic.h"
 #include "core/tensor.h"
+#include "core/workspace.h"
 #include "kv_cache/state.h"
 
 namespace sparsetile {
@@ -56,18 +57,21 @@ class LayerCall {
     describe_masks();
     if (state.config.inline_rope) describe_rotation();
     // Any aligned address stands for that of the rotated queries.
-    attention_bytes_ =
-        attn::workspace_bytes_with(queries_in(tables_.pages), memory_.pages(0, layer),
-                                   memory_.pages(1, layer), result_, options_, extras_);
+    attended_ = {queries_in(tables_.pages), memory_.pages(0, layer), memory_.pages(1, layer)};
+    attention_.emplace(attended_[0], attended_[1], attended_[2], result_, options_, extras_);
   }
 
-  std::size_t workspace_bytes() const { return scope_ ? rotated_bytes() + attention_bytes_ : 0; }
+  std::size_t workspace_bytes() const {
+    return scope_ ? rotated_bytes() + attention_->workspace_bytes() : 0;
+  }
 
-  void run(Context context) const {
+  void run(const Context& given) {
     const Tensor cache = memory_.all();
     kAttendCheck.memory(std::array{q_, k_, v_, Argument{"the cache", &cache}},
                         std::array{Argument{"out", &result_.out}, Argument{"lse", &result_.lse}});
-    kAttendCheck.workspace(context, workspace_bytes());
+    const std::optional<Context> ready = with_workspace(kAttendCheck, given, workspace_bytes());
+    if (!ready) return;
+    Context context = *ready;
     const auto on_host = std::make_unique_for_overwrite<std::byte[]>(scope_ ? 0 : rotated_bytes());
     const Tensor queries = queries_in(scope_ ? context.workspace : on_host.get());
     store(queries, context.stream);
@@ -75,8 +79,8 @@ class LayerCall {
       context.workspace = static_cast<std::byte*>(context.workspace) + rotated_bytes();
       context.workspace_bytes -= rotated_bytes();
     }
-    attn::attention_with(queries, memory_.pages(0, layer_), memory_.pages(1, layer_), result_,
-                         options_, extras_, context);
+    attention_->move_queries(queries.data);
+    attention_->run(context);
   }
 
  private:
@@ -214,7 +218,9 @@ class LayerCall {
   /// Set on the GPU.
   std::optional<gpu::DeviceScope> scope_;
   attn::Extras extras_;
-  std::size_t attention_bytes_ = 0;
+  /// Attention's q, k and v.
+  std::array<Tensor, 3> attended_;
+  std::optional<attn::PreparedCall> attention_;
 };
 
 }  // namespace

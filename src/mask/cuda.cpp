@@ -71,6 +71,10 @@ void print_as_cuda(Program& program) {
   if (program.nodes[program.result].type != Type::kFloat) program.cuda_bounds = bounds_for(program);
 }
 
+std::string_view cuda_body(const Function* function) {
+  return function != nullptr ? function->program().cuda_body : std::string_view();
+}
+
 std::string cuda_source(const MaskFunction* mask, const ScoreFunction* score) {
   return fmt::format(
       "#include \"mask/kernels/captures.h\"\n"
@@ -84,9 +88,8 @@ std::string cuda_source(const MaskFunction* mask, const ScoreFunction* score) {
       "    [[maybe_unused]] const Captures& c = t.score;\n{}  }}\n"
       "}};\n"
       "}}\n",
-      mask != nullptr, score != nullptr,
-      mask != nullptr ? std::string_view(mask->program().cuda_body) : "    return true;\n",
-      score != nullptr ? std::string_view(score->program().cuda_body) : "    return x;\n");
+      mask != nullptr, score != nullptr, mask != nullptr ? cuda_body(mask) : "    return true;\n",
+      score != nullptr ? cuda_body(score) : "    return x;\n");
 }
 
 std::string classifier_source(const MaskFunction& mask) {

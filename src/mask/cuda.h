@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "mask/kernels/captures.h"
 #include "sparsetile/expression.h"
@@ -17,6 +18,9 @@ namespace sparsetile::mask {
 ///     static float score(const Tables&, float x, i32 b, i32 h, i32 q, i32 kv);
 ///   };
 std::string cuda_source(const MaskFunction* mask, const ScoreFunction* score);
+
+/// The part of `cuda_source` that depends on the function; empty for none.
+std::string_view cuda_body(const Function* function);
 
 /// As `cuda_source`, for the function that kernels/build.cuh sorts blocks by.
 std::string classifier_source(const MaskFunction& mask);

@@ -1,8 +1,21 @@
+#include <tuple>
+
 #include "gpu/kernel_list.h"
+#include "gpu/memo.h"
 #include "mask/build.h"
 #include "mask/cuda.h"
+#include "mask/program.h"
 
 namespace sparsetile::mask {
+namespace {
+
+const gpu::KernelSpec& kept_build_kernel(const MaskFunction* function) {
+  static gpu::Memo<std::tuple<std::string, std::string>, gpu::KernelSpec> specs;
+  const auto bounds = function != nullptr ? function->program().cuda_bounds : std::string_view();
+  return specs.get(std::tuple{cuda_body(function), bounds}, [&] { return build_kernel(function); });
+}
+
+}  // namespace
 
 gpu::KernelSpec build_kernel(const MaskFunction* function) {
   return {.name = "block_mask",
@@ -18,7 +31,8 @@ void build_on_gpu(const Build& build, void* stream) {
   const BuildParams params{build.blocks, build.planes, device_batch(build.batch), build.given,
                            captures(build.function)};
   const gpu::DeviceScope scope(build.device.index);
-  const gpu::Kernel& kernel = gpu::load_kernel(build_kernel(build.function), build.device.index);
+  const gpu::Kernel& kernel =
+      gpu::load_kernel(kept_build_kernel(build.function), build.device.index);
   gpu::launch(kernel, {build.rows(), sizeof(BuildShared)}, &params, stream);
 }
 

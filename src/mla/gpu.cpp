@@ -139,18 +139,9 @@ class Launcher {
   AttentionParams params_;
 };
 
-Plan plan_for(const Problem& problem) {
-  return make_plan(problem, gpu::device_facts(problem.q.device.index));
-}
-
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return plan_for(problem).workspace_bytes;
-}
-
-void run_on_gpu(const Problem& problem, const Context& context) {
-  const Plan plan = plan_for(problem);
+void run_on_gpu(const Problem& problem, const Plan& plan, const Context& context) {
   const gpu::DeviceScope scope(problem.q.device.index);
   Launcher(problem, plan, context).run();
 }

@@ -1,8 +1,10 @@
 // sparse_mla and dense_mla: names the arguments, and picks the back end.
 
 #include "core/tensor.h"
+#include "core/workspace.h"
 #include "gpu/memory.h"
 #include "mla/call.h"
+#include "mla/plan.h"
 
 namespace sparsetile {
 namespace {
@@ -63,21 +65,26 @@ mla::Call dense_call(const Tensor& q, const Pages& pages, const Tensor& block_ta
 
 bool has_rows(const mla::Problem& problem) { return element_count(problem.lse.shape) > 0; }
 
+mla::Plan plan_for(const mla::Problem& problem) {
+  return mla::make_plan(problem, gpu::device_facts(problem.q.device.index));
+}
+
 void run(const mla::Call& call, const SparseMlaResult& result, const Context& context) {
   const mla::Problem problem = describe(call, result);
   call.check().memory(call.inputs(), mla::named(result));
   if (!has_rows(problem)) return;
-  const Device device = problem.q.device;
-  const bool on_cpu = device.type == DeviceType::kCpu;
-  if (!on_cpu) call.check().workspace(context, mla::gpu_workspace_bytes(problem));
   const bool checking = checks_values();
-  if (checking) check_values(call, problem, context.stream);
-  if (on_cpu) {
+  if (problem.q.device.type == DeviceType::kCpu) {
+    if (checking) check_values(call, problem, context.stream);
     mla::run_on_cpu(problem);
     return;
   }
-  mla::run_on_gpu(problem, context);
-  if (checking) gpu::synchronize(device.index, context.stream);
+  const mla::Plan plan = plan_for(problem);
+  const std::optional<Context> ready = with_workspace(call.check(), context, plan.workspace_bytes);
+  if (!ready) return;
+  if (checking) check_values(call, problem, context.stream);
+  mla::run_on_gpu(problem, plan, *ready);
+  if (checking) gpu::synchronize(problem.q.device.index, context.stream);
 }
 
 Dims out_shape(const mla::Call& call) {
@@ -88,7 +95,7 @@ Dims out_shape(const mla::Call& call) {
 std::size_t workspace_bytes(const mla::Call& call, const SparseMlaResult& result) {
   const mla::Problem problem = describe(call, result);
   if (problem.q.device.type == DeviceType::kCpu || !has_rows(problem)) return 0;
-  return mla::gpu_workspace_bytes(problem);
+  return plan_for(problem).workspace_bytes;
 }
 
 }  // namespace

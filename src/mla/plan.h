@@ -81,6 +81,9 @@ struct Plan {
 /// Throws Unsupported for a call past the GPU's limits.
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 
+/// `context` has the plan's workspace.
+void run_on_gpu(const Problem& problem, const Plan& plan, const Context& context);
+
 /// `q` or `out` as the kernels see it: [B, S, G, H / G, columns].
 Tensor split_heads(const Tensor& tensor, std::int64_t groups);
 

@@ -81,9 +81,8 @@ struct Problem {
   std::int64_t keys() const { return source.rows(); }
 };
 
-// The back ends. B, S and H are at least 1; N, K, P, the pages and the sequences may be 0.
+// Both back ends take a problem whose B, S and H are at least 1; N, K, P, the pages and the
+// sequences may be 0.
 void run_on_cpu(const Problem& problem);
-void run_on_gpu(const Problem& problem, const Context& context);
-std::size_t gpu_workspace_bytes(const Problem& problem);
 
 }  // namespace sparsetile::mla

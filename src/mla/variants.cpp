@@ -1,10 +1,9 @@
 #include <fmt/format.h>
 
-#include <map>
-#include <mutex>
 #include <tuple>
 
 #include "gpu/kernel_list.h"
+#include "gpu/memo.h"
 #include "mla/kernels/storage.h"
 #include "mla/plan.h"
 
@@ -61,13 +60,9 @@ KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts)
 }  // namespace
 
 const KernelSet& kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {
-  static std::mutex mutex;
-  static std::map<std::tuple<Variant, int, int>, KernelSet> sets;
-  const std::tuple key{variant, facts.architecture, facts.shared_bytes};
-  const std::lock_guard lock(mutex);
-  const auto found = sets.find(key);
-  if (found != sets.end()) return found->second;
-  return sets.emplace(key, make_kernel_set(variant, facts)).first->second;
+  static gpu::Memo<std::tuple<Variant, int, int>, KernelSet> sets;
+  return sets.get(std::tuple{variant, facts.architecture, facts.shared_bytes},
+                  [&] { return make_kernel_set(variant, facts); });
 }
 
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architecture) {

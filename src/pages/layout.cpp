@@ -13,9 +13,9 @@ void check_format(const Checks& check, std::string_view name, PageFormat format)
 }
 
 void check_page_size(const Checks& check, std::string_view name, std::int64_t page_size) {
-  if (page_size < 1 || page_size > kMaxPageSize) {
-    check.fail("{} has page size {}, expected from 1 to {}", name, page_size, kMaxPageSize);
-  }
+  constexpr auto kMessage = "{} has page size {}, expected from 1 to {}";
+  if (page_size < 1) check.fail(kMessage, name, page_size, kMaxPageSize);
+  if (page_size > kMaxPageSize) check.fail<Unsupported>(kMessage, name, page_size, kMaxPageSize);
 }
 
 /// Whether the shape is [num_pages, page_size, width], with or without a unit axis before the last.

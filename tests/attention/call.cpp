@@ -345,10 +345,9 @@ Arguments Call::arguments(Device device) {
 
 void Call::run(const Arguments& arguments) {
   const auto& [queries, keys, values, result, options, extras] = arguments;
-  const GuardedWorkspace workspace(
-      sparsetile::attn::workspace_bytes_with(queries, keys, values, result, options, extras));
-  sparsetile::attn::attention_with(queries, keys, values, result, options, extras,
-                                   workspace.context());
+  sparsetile::attn::PreparedCall call(queries, keys, values, result, options, extras);
+  const GuardedWorkspace workspace(call.workspace_bytes());
+  call.run(workspace.context());
   out.fetch();
   lse.fetch();
   EXPECT_TRUE(workspace.is_intact()) << "wrote past the workspace";

@@ -4,9 +4,9 @@ from typing import Any
 
 import cupy
 
-from sparsetile._arrays.kind import CUDA, Kind, Shape, TypeName, numpy_type
+from sparsetile._arrays.kind import CUDA, Kind, numpy_type
 from sparsetile._arrays.strided import export_strided
-from sparsetile._operation import Array
+from sparsetile._operation import Array, Shape, TypeName
 
 
 class CupyKind(Kind):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from sparsetile._arrays.kind import Kind, Shape, TypeName, read_only, unreadable
+from sparsetile._arrays.kind import Kind, read_only, unreadable
 from sparsetile._errors import Unsupported
-from sparsetile._operation import Array
+from sparsetile._operation import Array, Shape, TypeName
 
 _LEGACY_DEFAULT_STREAM = 1  # DLPack does not accept 0 for it.
 _VERSIONED = b"dltensor_versioned"

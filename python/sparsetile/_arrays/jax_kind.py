@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 import jax
 import tvm_ffi
 
-from sparsetile._arrays.kind import Kind, Shape, TypeName, read_only, unreadable
-from sparsetile._operation import Array
+from sparsetile._arrays.kind import Kind, read_only, unreadable
+from sparsetile._operation import Array, Shape, TypeName
 
 
 def _device(array: Array) -> Any:

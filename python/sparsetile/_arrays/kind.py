@@ -1,15 +1,12 @@
 """What an array library must provide, and the call that works for any mix of them."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from sparsetile._arrays import kind_of
 from sparsetile._errors import InvalidArgument, Unsupported
 from sparsetile._native import library
-from sparsetile._operation import Array, Arrays, Operation, Scalars
-
-Shape: TypeAlias = tuple[int, ...]
-TypeName: TypeAlias = Literal["bfloat16", "float32", "float8_e4m3fn", "int8", "int32", "uint8"]
+from sparsetile._operation import Array, Arrays, Operation, Scalars, Shape, TypeName
 
 # DLPack's numbers for devices.
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
@@ -56,6 +53,21 @@ class Kind(ABC):
     def hold_back(self, stream: int, card: int) -> None:
         """Makes `stream` wait for what the current stream holds. Needed only if there is one."""
         raise NotImplementedError
+
+    def call(
+        self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
+    ) -> Any:
+        """Makes the results that `operation.layouts` gives for `width`, and runs.
+
+        Returns them as a tuple. `out`, if given, is the first. Those without a layout are None.
+        """
+        first = inputs[0]
+        layouts = operation.layouts(self.shape(first), width)
+        made = [] if out is None else [out]
+        made += [self.empty(first, shape, dtype) for shape, dtype in layouts[len(made) :]]
+        results = (*made, *[None] * (len(operation.result_names) - len(made)))
+        self.run(operation, inputs, results, scalars)
+        return results
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         """Runs on the device and stream of `inputs[0]`, which is of this kind."""

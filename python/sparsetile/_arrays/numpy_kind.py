@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sparsetile._arrays.kind import CPU, Kind, Shape, TypeName, numpy_type, read_only
+from sparsetile._arrays.kind import CPU, Kind, numpy_type, read_only
 from sparsetile._arrays.strided import export_strided
-from sparsetile._operation import Array
+from sparsetile._operation import Array, Shape, TypeName
 
 
 def _native_type(array: Array) -> Any:

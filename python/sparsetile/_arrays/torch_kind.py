@@ -1,15 +1,17 @@
 """PyTorch's tensors in eager calls, which bypass torch.library: it costs more than all the rest."""
 
-from functools import cache
+from functools import cache, lru_cache
+from itertools import starmap
+from math import prod
 from typing import Any, get_args
 
 import torch
 import tvm_ffi
 
 from sparsetile._arrays import NESTED
-from sparsetile._arrays.kind import Kind, Shape, TypeName, unreadable
+from sparsetile._arrays.kind import Kind, unreadable
 from sparsetile._native import library
-from sparsetile._operation import Array, Arrays, Operation, Scalars
+from sparsetile._operation import Array, Arrays, Operation, Scalars, Shape, TypeName
 
 NO_GRADIENTS = (
     "requires a gradient, expected none: there is no backward pass, so use torch.no_grad() or "
@@ -19,11 +21,51 @@ NO_GRADIENTS = (
 _TYPES = {name: getattr(torch, name) for name in get_args(TypeName)}
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _mark_modified = torch.autograd.graph.increment_version
+_count_modes = torch._C._len_torch_dispatch_stack
 
 
 @cache
 def _function(name: str) -> Any:
     return getattr(library, name)
+
+
+@lru_cache(maxsize=1024)
+def _recipe(
+    operation: Operation, device: Any, dtype: Any, shape: Shape, width: int
+) -> tuple[Any, ...]:
+    """What `TorchKind.call` needs for a first input of this sort.
+
+    Results come from the allocator of Inductor's generated code, which takes a third of the time
+    of `new_empty`, as it skips the dispatcher. It serves only the current card.
+    """
+    allocator = f"_empty_strided_{device.type}" if device.type in ("cpu", "cuda") else ""
+    layouts = [
+        (sizes, _row_major(sizes), _TYPES[name] if name else dtype)
+        for sizes, name in operation.layouts(tuple(map(int, shape)), width)
+    ]
+    return (
+        _function(operation.name),
+        getattr(torch._C._dynamo.guards, allocator, None),
+        device.index if device.type == "cuda" else None,
+        layouts,
+        (None,) * (len(operation.result_names) - len(layouts)),
+    )
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _are_ordinary(arrays: Arrays) -> bool:
+    """Whether the binding may take them as they are."""
+    for array in arrays:
+        if array is not None and (
+            type(array) not in _ORDINARY
+            or (array.requires_grad and torch.is_grad_enabled())
+            or array.is_neg()
+        ):
+            return False
+    return True
 
 
 def _holds_no_data(array: Array) -> bool:
@@ -73,25 +115,42 @@ class TorchKind(Kind):
         )
         waiting.wait_stream(torch.cuda.current_stream(card))
 
+    # Both short ways leave the stream and the workspace to the binding, which asks PyTorch. If
+    # it cannot export a tensor or get the memory, the long way says which.
+
+    def call(
+        self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
+    ) -> Any:
+        if _are_ordinary(inputs if out is None else (*inputs, out)) and not _count_modes():
+            first: Array = inputs[0]
+            function, allocate, card, layouts, absent = _recipe(
+                operation, first.device, first.dtype, first.shape, width
+            )
+            if allocate and (card is None or card == torch._C._cuda_getDevice()):
+                if out is None:
+                    results = (*starmap(allocate, layouts), *absent)
+                else:
+                    results = (out, *starmap(allocate, layouts[1:]), *absent)
+                try:
+                    if not function(None, None, *inputs, *results, *scalars):
+                        if out is not None:
+                            _mark_modified(out)
+                        return results
+                except (BufferError, RuntimeError):
+                    pass
+                del results
+        return super().call(operation, inputs, out, width, scalars)
+
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         out = results[0] if results else None  # The only result that a caller can give.
-        for array in (*inputs, out):
-            if array is not None and (
-                type(array) not in _ORDINARY
-                or (array.requires_grad and torch.is_grad_enabled())
-                or array.is_neg()
-            ):
-                break
-        else:
-            # The binding takes the stream and the workspace from PyTorch itself.
+        if _are_ordinary((*inputs, out)):
             try:
-                done = not _function(operation.name)(None, None, *inputs, *results, *scalars)
+                if not _function(operation.name)(None, None, *inputs, *results, *scalars):
+                    if out is not None:
+                        _mark_modified(out)
+                    return
             except (BufferError, RuntimeError):
-                done = False  # A tensor was not exported. The long way says which.
-            if done:
-                if out is not None:
-                    _mark_modified(out)
-                return
+                pass
 
         if any(map(_holds_no_data, inputs + results)):
             from sparsetile._arrays.torch_ops import KIND as TRACED

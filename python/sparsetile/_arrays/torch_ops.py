@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sparsetile._arrays import torch_kind
+from sparsetile._arrays.kind import Kind
 from sparsetile._attention import ATTENTION
 from sparsetile._block_mask import BLOCK_MASK, FROM_BLOCKS, TO_BLOCKS
 from sparsetile._errors import InvalidArgument, wrong_type
@@ -78,6 +79,8 @@ _define(TO_BLOCKS, "Tensor(a!) blocks, Scalar[] numbers")
 
 
 class TracedKind(torch_kind.TorchKind):
+    call = Kind.call
+
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         first: Array = inputs[0]
         if (fixed := operation.fixed_scalars) is not None:

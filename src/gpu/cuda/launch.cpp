@@ -26,6 +26,7 @@ class Kernel {
   }
 
   void* function() const { return function_; }
+  int device() const { return device_; }
   int threads() const { return threads_; }
   const DeviceFacts& facts() const { return facts_; }
 
@@ -43,6 +44,7 @@ class Kernel {
     cuda.function_attribute(&static_bytes, FunctionAttribute::kStaticSharedBytes, function_);
     cuda.set_function_attribute(function_, FunctionAttribute::kMaxDynamicSharedBytes,
                                 facts_.shared_bytes - static_bytes);
+    device_ = device;
     threads_ = spec.threads;
   }
 
@@ -51,6 +53,7 @@ class Kernel {
   /// Kept for tools such as debuggers, which read a module's image after it is loaded.
   std::string cubin_;
   void* function_ = nullptr;
+  int device_ = 0;
   int threads_ = 0;
   DeviceFacts facts_;
 };
@@ -79,10 +82,15 @@ class KernelTable {
 }  // namespace
 
 const Kernel& load_kernel(const KernelSpec& spec, int device) {
+  const Kernel* last = spec.last_loaded.kernel.load(std::memory_order_acquire);
+  if (last != nullptr && last->device() == device) {
+    return *last;
+  }
   device_facts(device);  // Refuses a card that is absent or has no kernels.
   static auto& tables = *new std::vector<KernelTable>(cards().size());
   Kernel& kernel = tables[device][spec];
   kernel.load_once(spec, device);
+  spec.last_loaded.kernel.store(&kernel, std::memory_order_release);
   return kernel;
 }
 
