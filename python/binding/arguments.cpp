@@ -176,8 +176,8 @@ int guarded_call(TVMFFIAny (*body)(Arguments&), Arguments arguments, TVMFFIAny* 
     return raise("sparsetile.DeviceError", error.what());
   } catch (const Timeout& error) {
     return raise("sparsetile.Timeout", error.what());
-  } catch (const std::bad_alloc& error) {
-    return raise("MemoryError", error.what());
+  } catch (const std::bad_alloc&) {
+    return raise("MemoryError", "sparsetile ran out of host memory");
   } catch (const std::exception& error) {
     return raise("sparsetile.Error", error.what());
   }
