@@ -26,16 +26,20 @@ Visibility visibility_of(const Problem& problem) {
           .causal = problem.causal};
 }
 
-device::TensorMap map_of(const Tensor& tensor, int rows, int heads) {
-  return gpu::make_tensor_map(sliding_rows(tensor, rows),
-                              {1, 1, rows, heads, device::kSlabRowBytes / size_of(tensor.dtype)},
-                              gpu::Swizzle::k128Bytes);
-}
-
-Source source_of(const Tensor& tensor, int rows, bool aligned) {
-  const device::View<4> view = gpu::make_view<4>(tensor);
-  return {aligned ? map_of(tensor, rows, 1) : device::TensorMap{}, view,
-          static_cast<i32>(tensor.shape[3]), unit_of(tensor)};
+/// `mapped` says that TensorLoader reads it, in boxes of `rows` and `heads`.
+Source source_of(const Tensor& tensor, bool mapped, int rows, int heads = 1) {
+  Source source{.map = {},
+                .spacing = {},
+                .view = gpu::make_view<4>(tensor),
+                .box_rows = static_cast<i32>(std::min<std::int64_t>(tensor.shape[1], rows)),
+                .columns = static_cast<i32>(tensor.shape[3]),
+                .unit = unit_of(tensor)};
+  if (const auto sliding = mapped ? sliding_rows(tensor, rows) : std::nullopt) {
+    const Dims box{1, 1, rows, heads, device::kSlabRowBytes / size_of(tensor.dtype)};
+    source.map = gpu::make_tensor_map(sliding->view, box, gpu::Swizzle::k128Bytes);
+    source.spacing = sliding->spacing;
+  }
+  return source;
 }
 
 PageTable pages_of(const Problem& problem) {
@@ -115,23 +119,23 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
 AttentionParams attention_params(const Problem& problem, const Plan& plan,
                                  const ScheduleParams& schedule) {
   const Variant& variant = plan.variant;
-  return {.q = source_of(problem.q, plan.tiles.rows, variant.aligned_queries),
-          .k = source_of(problem.k, plan.box_keys, variant.aligned_keys),
-          .v = source_of(problem.v, plan.box_keys, variant.aligned_keys),
-          .packed_q = variant.aligned_queries
-                          ? map_of(problem.q, plan.packed.queries, plan.packed.heads)
-                          : device::TensorMap{},
-          .box_keys = plan.box_keys,
-          .pages = pages_of(problem),
-          .head_start = head_start_of(problem, plan),
-          .rotation = rotation_of(problem),
-          .results = results_of(problem),
-          .visibility = schedule.visibility,
-          .work = schedule.work,
-          .partials = schedule.partials,
-          .scale = problem.scale,
-          .softcap = problem.softcap,
-          .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
+  const Packing& packed = plan.packed;
+  return {
+      .q = source_of(problem.q, variant.aligned_queries, plan.tiles.rows),
+      .k = source_of(problem.k, variant.aligned_keys, plan.box_keys),
+      .v = source_of(problem.v, variant.aligned_keys, plan.box_keys),
+      .packed_q = source_of(problem.q, variant.aligned_queries, packed.queries, packed.heads).map,
+      .box_keys = plan.box_keys,
+      .pages = pages_of(problem),
+      .head_start = head_start_of(problem, plan),
+      .rotation = rotation_of(problem),
+      .results = results_of(problem),
+      .visibility = schedule.visibility,
+      .work = schedule.work,
+      .partials = schedule.partials,
+      .scale = problem.scale,
+      .softcap = problem.softcap,
+      .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
 }
 
 void launch_kernels(const Problem& problem, const Plan& plan, const Context& context) {

@@ -39,14 +39,6 @@ constexpr std::int64_t kEnoughItemsPerBlock = 4;
 constexpr std::int64_t kPartialBytes = std::int64_t{32} << 20;
 constexpr std::int64_t kJoinBlocksPerMultiprocessor = 2;
 
-bool fits_copy_engine(const Tensor& tensor, int rows) {
-  if (tensor.shape[1] == 0 || !gpu::fits_tensor_map(tensor)) return false;
-  // The map starts before the tensor, at an address that is never read but must not wrap.
-  const Tensor view = sliding_rows(tensor, rows);
-  return reinterpret_cast<std::uintptr_t>(view.data) <
-         reinterpret_cast<std::uintptr_t>(tensor.data);
-}
-
 /// Heads that the mask tells apart share no tile. Under any lists, no strip of rows may cross from
 /// one row of blocks into the next.
 Packing plan_packing(const Problem& problem, int rows) {
@@ -81,9 +73,9 @@ Variant variant_of(const Problem& problem, const gpu::DeviceFacts& facts) {
 void choose_loaders(const Problem& problem, Plan& plan) {
   Variant& variant = plan.variant;
   variant.aligned_keys = variant.architecture == gpu::kHopper && plan.box_keys >= kFewestBoxKeys &&
-                         fits_copy_engine(problem.k, plan.box_keys) &&
-                         fits_copy_engine(problem.v, plan.box_keys);
-  variant.aligned_queries = variant.aligned_keys && fits_copy_engine(problem.q, kMostTileRows);
+                         sliding_rows(problem.k, plan.box_keys) &&
+                         sliding_rows(problem.v, plan.box_keys);
+  variant.aligned_queries = variant.aligned_keys && sliding_rows(problem.q, kMostTileRows);
 }
 
 std::int64_t count_streams(const Problem& problem) {
@@ -209,16 +201,24 @@ int unit_of(const Tensor& tensor) {
   return 0;
 }
 
-Tensor sliding_rows(const Tensor& tensor, int rows) {
-  const std::int64_t stride = tensor.shape[1] > 1 ? tensor.strides[1] : device::kPieceBytes;
-  Tensor view = with_unit_axis(tensor, 2);
-  view.shape[1] += 1;
-  view.shape[2] = rows;
-  view.strides[1] = view.strides[2] = stride;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array
-  view.data = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(tensor.data) -
-                                      rows * stride * size_of(tensor.dtype));
-  return view;
+std::optional<SlidingRows> sliding_rows(const Tensor& tensor, int rows) {
+  if (!gpu::fits_tensor_map(tensor)) return std::nullopt;
+  const std::int64_t batches = tensor.shape[0];
+  const std::int64_t length = tensor.shape[1];
+  const std::int64_t batch_stride = batches > 1 ? tensor.strides[0] : 0;
+  const std::int64_t row_stride = length > 1 ? tensor.strides[1] : 0;
+  const std::int64_t unit = std::max<std::int64_t>(std::gcd(batch_stride, row_stride), 1);
+  const std::int64_t batch = batch_stride / unit;
+  const std::int64_t row = row_stride / unit;
+  if ((batches - 1) * batch + length * row >= mask::kLargest32) return std::nullopt;
+  const std::int64_t box = std::min<std::int64_t>(rows, length);
+  const std::int64_t places = (batches - 1) * batch + (length - box) * row + 1;
+  return SlidingRows{{tensor.data,
+                      tensor.dtype,
+                      {1, places, box, tensor.shape[2], tensor.shape[3]},
+                      {0, unit, row_stride, tensor.strides[2], tensor.strides[3]},
+                      tensor.device},
+                     {static_cast<i32>(batch), static_cast<i32>(row)}};
 }
 
 Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {

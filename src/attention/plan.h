@@ -70,8 +70,14 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts);
 /// As Source::unit.
 int unit_of(const Tensor& tensor);
 
-/// `[B, L, H, columns]` as TensorLoader's map sees it, for boxes of `rows` rows.
-Tensor sliding_rows(const Tensor& tensor, int rows);
+/// `[B, L, H, columns]` as TensorLoader's map sees it.
+struct SlidingRows {
+  Tensor view;
+  Spacing spacing;
+};
+
+/// For boxes of `rows` rows. Nothing if the copy engine cannot address the tensor.
+std::optional<SlidingRows> sliding_rows(const Tensor& tensor, int rows);
 
 /// Queues the kernel that lists the call's work in the workspace. Needs a DeviceScope.
 ScheduleParams queue_schedule(const Problem& problem, const Plan& plan, const Context& context);

@@ -15,7 +15,8 @@ bool fits_tensor_map(const Tensor& tensor);
 enum class Swizzle : std::uint8_t { kNone, k128Bytes };
 
 /// Describes boxes of `box` elements (outermost first, as shapes are) of a view that fits. Loads
-/// give zeros outside the view, and stores drop what lies there. Needs a DeviceScope.
+/// give zeros outside the view, and stores drop what lies there. The whole view must
+/// be valid memory: a load that gives zeros may read its start. Needs a DeviceScope.
 device::TensorMap make_tensor_map(const Tensor& tensor, const Dims& box, Swizzle swizzle);
 
 }  // namespace sparsetile::gpu

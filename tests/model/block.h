@@ -60,9 +60,10 @@ struct NamedBarrier {
 
 struct AsyncCopy {
   u8* target = nullptr;
-  /// Null for zeros.
   const void* source = nullptr;
   int bytes = 0;
+  /// Zeros follow them.
+  int source_bytes = 0;
 };
 
 struct Thread {

@@ -11,6 +11,7 @@
 #include "block.h"
 #include "compiler.h"
 #include "core/errors.h"
+#include "core/overlap.h"
 #include "core/tensor.h"
 #include "gpu/architecture.h"
 #include "gpu/memory.h"
@@ -227,6 +228,8 @@ device::TensorMap make_tensor_map(const Tensor& tensor, const Dims& box, Swizzle
     layout.stride_bytes[axis] = tensor.strides[axis] * layout.element_bytes;
     layout.box[axis] = static_cast<int>(box[axis]);
   }
+  // To fill a box with zeros, the engine may read anywhere that its map covers.
+  check_range(kOperation, 0, tensor.data, byte_range(tensor).size());
   device::TensorMap map{};
   std::memcpy(&map, &layout, sizeof layout);
   return map;

@@ -12,11 +12,8 @@ namespace sparsetile::model {
 namespace {
 
 void land(const AsyncCopy& copy) {
-  if (copy.source == nullptr) {
-    std::memset(copy.target, 0, copy.bytes);
-  } else {
-    std::memcpy(copy.target, copy.source, copy.bytes);
-  }
+  std::memset(copy.target, 0, copy.bytes);
+  std::copy_n(static_cast<const u8*>(copy.source), copy.source_bytes, copy.target);
 }
 
 /// Lands the thread's copies until `total` of them have landed.
@@ -78,16 +75,19 @@ std::vector<BoxChunk> chunks_of_box(const char* instruction, const device::Tenso
   return chunks;
 }
 
-void start_copy(u32 target, const void* source, bool present, int bytes) {
+void start_copy(u32 target, const void* source, int source_bytes, int bytes) {
   Block& block = running_block();
-  if (present) {
+  if (source_bytes < 0 || source_bytes > bytes) {
+    fault("copy_async: reads {} of {} bytes", source_bytes, bytes);
+  }
+  if (source_bytes > 0) {
     if (reinterpret_cast<std::uintptr_t>(source) % bytes != 0) {
       fault("copy_async: source {} is not aligned to {} bytes", source, bytes);
     }
-    check_global("copy_async", source, bytes);
+    check_global("copy_async", source, source_bytes);
   }
-  const AsyncCopy copy{block.shared("copy_async", target, bytes, bytes), present ? source : nullptr,
-                       bytes};
+  const AsyncCopy copy{block.shared("copy_async", target, bytes, bytes), source, bytes,
+                       source_bytes};
   if (block.scheduler.copy_completes_now()) {
     land(copy);
   } else {
@@ -118,15 +118,19 @@ u8* check_bulk_copy(const char* instruction, u32 shared, const void* global, u32
 }  // namespace
 
 void copy_async(u32 target, const void* source, bool present) {
-  start_copy(target, source, present, kChunkBytes);
+  start_copy(target, source, present ? kChunkBytes : 0, kChunkBytes);
+}
+
+void copy_start_async(u32 target, const void* source, int bytes) {
+  start_copy(target, source, bytes, kChunkBytes);
 }
 
 void copy_two_words_async(u32 target, const void* source, bool present) {
-  start_copy(target, source, present, sizeof(u64));
+  start_copy(target, source, present ? sizeof(u64) : 0, sizeof(u64));
 }
 
 void copy_word_async(u32 target, const void* source, bool present) {
-  start_copy(target, source, present, sizeof(u32));
+  start_copy(target, source, present ? sizeof(u32) : 0, sizeof(u32));
 }
 
 void arrive_after_copies(u32 barrier) {

@@ -19,6 +19,12 @@ TEST_F(PtxCopies, MbarrierPhasesHandOverCopiesAndZeros) {
     const Params arguments = with_args({kRounds, words_a_copy});
     EXPECT_EQ(run(kernel("handover"), {1, 528}, in, kRounds * 128, arguments), expected);
   }
+  // A lane now reads only some of its bytes.
+  for (int byte = 0; byte < kRounds * 512; ++byte) {
+    if (byte % 16 >= byte / 16 % 32 % 17) expected[byte / 4] &= ~(0xFFU << byte % 4 * 8);
+  }
+  EXPECT_EQ(run(kernel("handover"), {1, 528}, in, kRounds * 128, with_args({kRounds, 3})),
+            expected);
 }
 
 TEST_F(PtxCopies, AThreadWaitsForItsOwnCopies) {

@@ -225,6 +225,8 @@ ST_DEVICE void handover(const Params& params) {
       ptx::mbarrier_wait(empty, (round + 1) % 2);
       if (params.arg[1] == 0) {
         ptx::copy_async(shared_at(lane * 16), present ? source : nullptr, present);
+      } else if (params.arg[1] == 3) {
+        ptx::copy_start_async(shared_at(lane * 16), source, present ? lane % 17 : 0);
       } else if (params.arg[1] == 2) {
         for (int i = 0; i < 4; i += 2) {
           ptx::copy_two_words_async(shared_at(lane * 16 + i * 4), present ? source + i : nullptr,

@@ -24,9 +24,10 @@ ST_DEVICE KeyPlace find_key(const PageTable& pages, const Step& step, int key) {
   return {step.item.batch, step.item.key_row + step.key + key};
 }
 
-/// Loads by the copy engine. For boxes of R rows its map is [B, L + 1, R, H, columns], where index
-/// (end, i) names row end - R + i. A box that starts at i = R - count thus leaves the map after
-/// `count` rows, and the engine writes the zeros, wherever in a tensor or a page a sequence ends.
+/// Loads by the copy engine. For boxes of R rows its map is [1, places, R, H, columns], where index
+/// (place, i) names the `i`th row from a place in memory. A box that starts at i = R - count thus
+/// leaves the map after `count` rows, and the engine writes the zeros, wherever in a tensor or a
+/// page a sequence ends.
 struct TensorLoader {
   static constexpr int kArrivals = 1;
   static constexpr int kRegisters = 40;
@@ -35,12 +36,15 @@ struct TensorLoader {
   ST_DEVICE static void load_queries(const AttentionParams& params, const Item& item, u8* buffer,
                                      const Ring& ring, u32 number) {
     const Packing packing = item.packing;
-    const int queries = packing.query(item.rows);
+    const Spacing& spacing = params.q.spacing;
+    int lead = mask::least<int>(params.q.box_rows, packing.queries) - packing.query(item.rows);
+    // The tensor's next rows then stand for the zeros. Their results are never stored.
+    if (place_of(spacing, item.batch, item.row - lead) < 0) lead = item.row;
     const u32 barrier = open(ring, number, Landing::kSlabs * packing.queries * packing.heads);
     if (lane_index() < Landing::kSlabs) {
       ptx::tensor_load(ptx::shared_address(buffer) + Landing::offset(lane_index()),
                        packing.heads == 1 ? params.q.map : params.packed_q,
-                       {item.batch, item.row + queries, packing.queries - queries, item.head,
+                       {0, place_of(spacing, item.batch, item.row - lead), lead, item.head,
                         lane_index() * kSlabColumns},
                        barrier, ptx::kEvictFirst);
     }
@@ -53,19 +57,26 @@ struct TensorLoader {
                                   const Step& step, int column, u8* buffer, const Ring& ring,
                                   u32 number) {
     const int first = lane_index() / 2 * params.box_keys;
-    const int count = clamp(step.count - first, 0, params.box_keys);
-    const KeyPlace place = find_key(params.pages, step, first);
+    const KeyPlace key = find_key(params.pages, step, first);
+    const int lead = source.box_rows - clamp(step.count - first, 0, source.box_rows);
+    const int place = key.page < 0 ? 0 : place_of(source.spacing, key.page, key.row - lead);
+    // Only a step's one short box can start before the tensor.
+    const bool copies = ptx::ballot(place < 0) != 0;
     const int head = step.item.kv_head;
     const u64 policy = step.item.passes_through ? ptx::kEvictFirst : ptx::kEvictNormal;
     const u32 target = ptx::shared_address(buffer) + first * kSlabRowBytes;
-    const u32 barrier = open(ring, number, Landing::kSlabs * Landing::kRows);
-    ST_NO_UNROLL
-    for (int slab = lane_index() % 2; slab < Landing::kSlabs && first < Landing::kRows; slab += 2) {
-      ptx::tensor_load(target + Landing::offset(slab), source.map,
-                       {place.page, place.row + count, params.box_keys - count, head,
-                        column + slab * Landing::kColumns},
-                       barrier, policy);
+    const u32 barrier =
+        open(ring, number, Landing::kSlabs * (Landing::kRows - (copies ? params.box_keys : 0)));
+    if (first < Landing::kRows && place >= 0) {
+      ST_NO_UNROLL
+      for (int slab = lane_index() % 2; slab < Landing::kSlabs; slab += 2) {
+        ptx::tensor_load(
+            target + Landing::offset(slab), source.map,
+            {key.page < 0 ? 1 : 0, place, lead, head, column + slab * Landing::kColumns}, barrier,
+            policy);
+      }
     }
+    if (copies) copy_short_box<Landing>(params, source, step, column, buffer);
     ring.publish(number);
   }
 
@@ -76,6 +87,40 @@ struct TensorLoader {
   ST_DEVICE static void finish() {}
 
  private:
+  ST_DEVICE static int place_of(const Spacing& spacing, int batch, int row) {
+    return batch * spacing.batch + row * spacing.row;
+  }
+
+  /// For a sequence that ends within the tensor's first R rows. A map that reached before the
+  /// tensor would serve it, but the engine reads a map's start to make zeros, and may fault there.
+  template <class Landing>
+  ST_DEVICE static void copy_short_box(const AttentionParams& params, const Source& source,
+                                       const Step& step, int column, u8* buffer) {
+    constexpr int kRowLanes = kSlabRowBytes / kPieceBytes;
+    const int first = step.count & -params.box_keys;
+    const KeyPlace key = find_key(params.pages, step, first);
+    const u8* box =
+        static_cast<const u8*>(source.view.data) +
+        offset_of(source.view, key.page, key.row, step.item.kv_head) * Landing::kElementBytes;
+    const int piece = lane_index() % kRowLanes;
+    ST_NO_UNROLL
+    for (int row = lane_index() / kRowLanes; row < params.box_keys;
+         row += kWarpThreads / kRowLanes) {
+      const int row_bytes = first + row < step.count ? source.columns * Landing::kElementBytes : 0;
+      const u8* from = box + row * source.view.strides[1] * Landing::kElementBytes;
+      const u32 target = ptx::shared_address(buffer) + piece_offset(first + row, piece);
+      ST_UNROLL
+      for (int slab = 0; slab < Landing::kSlabs; ++slab) {
+        const int byte =
+            column * Landing::kElementBytes + slab * kSlabRowBytes + piece * kPieceBytes;
+        ptx::copy_start_async(target + Landing::offset(slab), byte < row_bytes ? from + byte : box,
+                              clamp(row_bytes - byte, 0, kPieceBytes));
+      }
+    }
+    ptx::wait_for_copies();
+    ptx::fence_async_proxy();
+  }
+
   template <class Ring>
   ST_DEVICE static u32 open(const Ring& ring, u32 number, int slab_rows) {
     ring.acquire(number);

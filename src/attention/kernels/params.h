@@ -148,11 +148,20 @@ struct Partials {
   i32 columns;
 };
 
+/// How far apart the batches and rows of a Source lie along its map's axis of places.
+struct Spacing {
+  i32 batch;
+  i32 row;
+};
+
 /// q, k or v as [B, L, H, columns], or as [pages, page_size, H, columns].
 struct Source {
   /// For TensorLoader, which describes it.
   device::TensorMap map;
+  Spacing spacing;
   device::View<4> view;
+  /// The rows of a box, or L if that is less.
+  i32 box_rows;
   i32 columns;
   /// 16, 8 or 4 if every row is contiguous and made of aligned units of so many bytes, and else 0.
   i32 unit;

@@ -22,4 +22,11 @@ ST_DEVICE void copy_two_words_async(u32 target, const void* source, bool present
       : "memory");
 }
 
+/// As copy_async, but reads only the first `bytes` of the 16, and writes zeros after them.
+ST_DEVICE void copy_start_async(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 }  // namespace sparsetile::ptx

@@ -32,6 +32,7 @@ void mbarrier_wait(u32 barrier, u32 parity);
 
 void copy_word_async(u32 target, const void* source, bool present);
 void copy_two_words_async(u32 target, const void* source, bool present);
+void copy_start_async(u32 target, const void* source, int bytes);
 void copy_async(u32 target, const void* source, bool present);
 void arrive_after_copies(u32 barrier);
 void wait_for_copies();

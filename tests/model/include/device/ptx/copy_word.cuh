@@ -4,6 +4,7 @@
 
 namespace sparsetile::ptx {
 
+using model::copy_start_async;
 using model::copy_two_words_async;
 using model::copy_word_async;
 
