@@ -22,6 +22,8 @@ constexpr std::size_t kWorkspaceAlignment = 256;
 constexpr int kNarrowJoinCost = 3;
 constexpr int kWideJoinCost = 5;
 constexpr int kStraddleCost = 2;
+/// With more tiles of 16 heads for each block, wide ones are faster.
+constexpr std::int64_t kTinyBlockTiles = 4;
 /// With more rounds of whole items than this, the last one's idle blocks matter little.
 constexpr int kMaxSplitRounds = 8;
 
@@ -84,6 +86,7 @@ class PlanMaker {
 
   Plan make() {
     plan_.variant = variant_of(problem_);
+    if (is_tiny()) plan_.variant.group_heads = kMmaRows;
     plan_.q_at = plan_staging(problem_.q);
     plan_.out_at = plan_staging(problem_.out);
     const int heads = plan_.variant.group_heads;
@@ -114,6 +117,23 @@ class PlanMaker {
   std::int64_t room_for(std::int64_t bytes) const {
     return static_cast<std::int64_t>(
         std::min<std::size_t>((most_bytes_ - plan_.workspace_bytes) / bytes, kMaxInt32));
+  }
+
+  /// Whether a few queries with many heads are split sooner in tiles of 16 heads. Their blocks then
+  /// leave fewer parts to join.
+  bool is_tiny() const {
+    if (!plan_.variant.widens() || narrow_heads(plan_.variant.group_heads) != 0 ||
+        problem_.batch_invariant || list_tiles() <= kWideJoinCost) {
+      return false;
+    }
+    const std::int64_t items = problem_.batch() * problem_.queries() * problem_.groups() *
+                               ceil_div<std::int64_t>(problem_.group_heads(), kMmaRows);
+    return items * list_tiles() <= kTinyBlockTiles * facts_.multiprocessors;
+  }
+
+  int list_tiles() const {
+    const int extra = problem_.extra ? tiles_of(static_cast<int>(problem_.extra->picks())) : 0;
+    return tiles_of(static_cast<int>(problem_.source.picks())) + extra;
   }
 
   /// How many queries may take their keys from one gather.
@@ -196,8 +216,7 @@ class PlanMaker {
     const int units = pass.tiling.units;
     const int most_teams = facts_.multiprocessors / pass.tiling.head_blocks;
     const int join_cost = pass.wide && !pass.portable ? kWideJoinCost : kNarrowJoinCost;
-    int tiles = tiles_of(static_cast<int>(problem_.source.picks()));
-    if (problem_.extra) tiles += tiles_of(static_cast<int>(problem_.extra->picks()));
+    const int tiles = list_tiles();
     if (most_teams < 2 || tiles <= join_cost || units >= kScheduleThreads ||
         units > kMaxSplitRounds * most_teams || std::int64_t{units} * tiles > kMaxRows) {
       return;

@@ -51,6 +51,18 @@ TEST_P(MlaSchedules, OneListInManyParts) {
   expect_split(case_of(kPlain, wide_rows() * 5 / 8, kTable, 1, 14), true);
 }
 
+TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
+  // The host model's card has room for three such tiles.
+  for (const int heads : {40, processors() < 64 ? 48 : 128}) {
+    for (const Addressing addressing : {kTable, kDense}) {
+      const PagedCase spec = case_of(kFp8V32, heads, addressing, 1, 8);
+      const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
+      EXPECT_TRUE(!plan.pass.wide && plan.splitting) << to_string(spec);
+      EXPECT_TRUE(is_right(spec, device()));
+    }
+  }
+}
+
 TEST_P(MlaSchedules, SpansCutItemsOfTwoHeadBlocks) {
   const std::int64_t teams = processors() / 2;
   expect_split(case_of(kFp8V32, 2 * wide_rows(), kTable, teams + 1, 14), false);
