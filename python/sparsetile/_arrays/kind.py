@@ -56,7 +56,7 @@ class Kind(ABC):
 
     def call(
         self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
-    ) -> Any:
+    ) -> tuple[Any, ...]:
         """Makes the results that `operation.layouts` gives for `width`, and runs.
 
         Returns them as a tuple. `out`, if given, is the first. Those without a layout are None.

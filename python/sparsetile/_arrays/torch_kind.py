@@ -120,7 +120,7 @@ class TorchKind(Kind):
 
     def call(
         self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
-    ) -> Any:
+    ) -> tuple[Any, ...]:
         if _are_ordinary(inputs if out is None else (*inputs, out)) and not _count_modes():
             first: Array = inputs[0]
             function, allocate, card, layouts, absent = _recipe(
