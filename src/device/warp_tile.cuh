@@ -21,10 +21,11 @@ ST_DEVICE u32 square_address(u32 slabs, int first, int step, int summed_half, in
   const u32 row = kSumsColumns ? first : step * kStepDepth;
   const u32 column_step = kSumsColumns ? step : static_cast<u32>(first) / kStepDepth;
   // The lane's part is apart from the rest, so that most of a tile's addresses differ by constants.
+  // The swizzle is applied last, or a loop would keep each of its four forms in a register.
   const u32 in_square =
       piece_offset((kSumsColumns ? other_half : summed_half) * 8 + lane_index() % 8,
                    kSumsColumns ? summed_half : other_half);
-  return slabs + (in_square ^ (column_step % kSlabSteps * 2 * kPieceBytes)) +
+  return ((slabs + in_square) ^ (column_step % kSlabSteps * 2 * kPieceBytes)) +
          (column_step / kSlabSteps * kPitch + row * kSlabRowBytes);
 }
 

@@ -60,7 +60,14 @@ class Strip {
   /// The queries' first slab stays in registers, which frees its memory for staging. The longest
   /// steps need those registers, and gain least from them.
   static constexpr bool kHolds = Block::kStagesInQueries || Block::kKeys < kMostStepKeys;
-  static constexpr int kHeldSteps = kHolds ? mask::least(kDepthSteps, kSlabSteps) : 0;
+  /// A second slab spares shared memory 6% of its reads. Only the plainest loop has the registers
+  /// for it, and not in Blackwell's code.
+  static constexpr bool kHoldsTwo = Block::kScaling == Scaling::kPositive &&
+                                    !Block::Functions::kHasMask && !Block::Functions::kHasScore &&
+                                    !Block::kConverts && kArch < 100 &&
+                                    Block::kDepth <= 2 * kSlabColumns;
+  static constexpr int kHeldSteps =
+      kHolds ? mask::least(kDepthSteps, (kHoldsTwo ? 2 : 1) * kSlabSteps) : 0;
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
   static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
@@ -153,7 +160,7 @@ class Strip {
   const AttentionParams& params_;
   int strip_;
   u32 queries_;  // the address of the item's
-  u32 held_[kSlabSteps][4];
+  u32 held_[2 * kSlabSteps][4];
   u32 weights_[kKeySteps][4];
   float out_[Block::kWidth / 2] = {};
   SoftmaxRow softmax_[2];
