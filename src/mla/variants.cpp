@@ -66,10 +66,15 @@ const KernelSet& kernel_set(const Variant& variant, const gpu::DeviceFacts& fact
 }
 
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architecture) {
-  const KernelSet& set = kernel_set(variant, {architecture, 1, gpu::shared_bytes_of(architecture)});
-  if (narrow_heads(variant.group_heads) == 0)
-    return {set.wide, set.spans, set.join_few, set.join_many};
-  return {set.narrow, set.wide, set.unions, set.work_lists, set.spans, set.join_few, set.join_many};
+  const gpu::DeviceFacts facts{architecture, 1, gpu::shared_bytes_of(architecture)};
+  const KernelSet& set = kernel_set(variant, facts);
+  if (narrow_heads(variant.group_heads) != 0) {
+    return {set.narrow, set.wide,     set.unions,   set.work_lists,
+            set.spans,  set.join_few, set.join_many};
+  }
+  std::vector specs{set.wide, set.spans, set.join_few, set.join_many};
+  if (variant.widens()) specs.push_back(attention_spec(variant, kMmaRows, facts));
+  return specs;
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {

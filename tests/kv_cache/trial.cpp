@@ -8,6 +8,7 @@
 #include "core/fp8.h"
 #include "sparsetile/error.h"
 #include "support/accuracy.h"
+#include "support/stream.h"
 #include "support/workspace.h"
 
 namespace sparsetile::test::kv {
@@ -98,7 +99,7 @@ Trial::Trial(const Setting& setting, Device device, std::uint64_t seed)
     if (random_.one_in(2)) options_.window = kCallWindow;
   }
   runner_ = [this](const Step& step, auto& arrays) { attend_directly(step, arrays); };
-  cache_ = std::make_unique<KVCache>(config_, allocate(config_));
+  cache_ = std::make_unique<KVCache>(config_, allocate(config_), Context{thread_stream});
 }
 
 Tensor Trial::allocate(const KVCacheConfig& config) {
@@ -252,7 +253,7 @@ void Trial::fork(std::int64_t parent, std::int64_t child, std::int64_t position)
 
 void Trial::step(const std::vector<std::int64_t>& seqs, const std::vector<std::int64_t>& lengths,
                  const std::vector<std::vector<std::int64_t>>& parents) {
-  const Step begun = cache_->begin(seqs, lengths, parents);
+  const Step begun = cache_->begin(seqs, lengths, parents, {thread_stream});
   const std::int64_t tokens = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
   std::vector<LayerArrays> arrays =
       make_arrays(fixed_rows_ > 0 ? fixed_rows_ : tokens + random_.pick({0, 0, 3}));
@@ -318,7 +319,7 @@ void Trial::move_to_copy() {
   const std::int64_t used = limits.num_pages - cache_->free_pages();
   limits.num_pages = std::max(used, limits.num_pages + random_.between(-2, 5));
   ++limits.max_seqs;
-  cache_ = std::make_unique<KVCache>(*cache_, limits, allocate(config_));
+  cache_ = std::make_unique<KVCache>(*cache_, limits, allocate(config_), Context{thread_stream});
   EXPECT_EQ(cache_->free_pages(), limits.num_pages - used);
 }
 
@@ -336,7 +337,7 @@ void Trial::random_operation() {
   if (sequence.tree > 0 && choice < 17) {
     const std::int64_t leaf = random_.between(-1, sequence.tree - 1);
     if (choice < 4) return random_cut(seq, choice < 2 && count < kMostSequences);
-    cache_->accept(seq, leaf);
+    cache_->accept(seq, leaf, {thread_stream});
     sequence.accept(leaf);
   } else if (choice < 8) {
     random_cut(seq, choice < 6 && count < kMostSequences);
@@ -367,7 +368,7 @@ void Trial::check_state() {
     };
     Array k = result(setting_.head_dim);
     Array v = result(setting_.value_dim);
-    cache_->read(seq, layer, k.on(device_), v.on(device_));
+    cache_->read(seq, layer, k.on(device_), v.on(device_), {thread_stream});
     k.fetch();
     v.fetch();
     Accuracy accuracy(config_.dtype);

@@ -52,15 +52,19 @@ TEST_P(MlaSchedules, OneListInManyParts) {
 }
 
 TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
-  // The host model's card has room for three such tiles.
-  for (const int heads : {40, processors() < 64 ? 48 : 128}) {
-    for (const Addressing addressing : {kTable, kDense}) {
-      const PagedCase spec = case_of(kFp8V32, heads, addressing, 1, 8);
-      const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
-      EXPECT_TRUE(!plan.pass.wide && plan.splitting) << to_string(spec);
-      EXPECT_TRUE(is_right(spec, device()));
-    }
-  }
+  const auto expect_narrow = [&](const PagedCase& spec) {
+    const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
+    EXPECT_TRUE(!plan.pass.wide && plan.splitting) << to_string(spec);
+    EXPECT_TRUE(is_right(spec, device()));
+  };
+  // The host model's card has room for only three tiles of heads.
+  expect_narrow(case_of(kFp8V32, processors() < 64 ? 48 : 128, kDense, 1, 8));
+  PagedCase spec = case_of(kFp8V32, 40, kTable, 1, 6);
+  spec.extra = spec.source;
+  spec.extra->picks = 70;
+  expect_narrow(spec);
+  spec.make_ragged({0, 1}, 0);
+  expect_narrow(spec);
 }
 
 TEST_P(MlaSchedules, SpansCutItemsOfTwoHeadBlocks) {

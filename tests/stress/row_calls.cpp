@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <future>
+#include <mutex>
 
 #include "gpu/timing.h"
 #include "indexer/random_cases.h"
@@ -165,6 +166,9 @@ Verdict try_moe_layer(std::uint64_t seed) {
   options.hidden = std::min<std::int64_t>(options.hidden, 520);
   const Layer layer = random_layer(random, ranks, options);
   const Verdict exact = layer_is_exact(options, layer, kCpu);
+  // Two groups that each may take the whole card could wait for each other's multiprocessors.
+  static std::mutex card;
+  const std::scoped_lock lock(card);
   return exact ? layer_is_exact(options, layer, kGpu) : exact;
 }
 
