@@ -125,8 +125,8 @@ TEST(AttentionPlan, RowsThatTheCopyEngineCannotAddressGoThroughRegisters) {
   EXPECT_EQ(loaders(dense_problem({.head_dim = 100})), std::pair(false, false));
 
   problem = dense_problem({});
-  problem.v = pretend(DType::kBFloat16, problem.v.shape, 4096);
-  EXPECT_EQ(loaders(problem), std::pair(false, false)) << "the map would start below address 0";
+  problem.v.strides[0] = (std::int64_t{1} << 36) + 8;
+  EXPECT_EQ(loaders(problem), std::pair(false, false)) << "32 bits cannot count the map's places";
 }
 
 TEST(AttentionPlan, ScratchFollowsTheQueriesAlone) {
