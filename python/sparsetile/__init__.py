@@ -1,6 +1,6 @@
 """Kernels for sparse LLM inference, on PyTorch, NumPy, JAX, CuPy and other DLPack arrays."""
 
-from typing import TYPE_CHECKING
+import typing as _typing
 
 from sparsetile import masks, moe
 from sparsetile._attention import attention
@@ -51,7 +51,7 @@ __all__ = [
     "where",
 ]
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     __version__: str
 else:
 
