@@ -19,8 +19,10 @@ PYTEST := SPARSETILE_CLI=$(abspath $(CLI)) $(WITH_NVRTC) $(VENV)/bin/python -m p
 CTEST := $(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 SOURCES = git ls-files '*.h' '*.cpp' '*.cuh'
 
-# With ccache, the wheel's build reuses the library's objects: paths count from each build folder.
+# With ccache, the wheel's build reuses the library's objects: paths count from each build folder,
+# and both name the compiler alike.
 export CCACHE_BASEDIR = $(abspath $(BUILD))
+export CXX
 LAUNCHER = CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON -D$(LAUNCHER)
 
