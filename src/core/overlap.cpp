@@ -68,16 +68,7 @@ std::optional<ByteRange> checked_byte_range(const Tensor& tensor) {
 }
 
 ByteRange byte_range(const Tensor& tensor) {
-  // Unsigned, since the strides of a view without elements may be anything.
-  std::uint64_t below = 0;
-  std::uint64_t above = 1;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.shape[axis] == 0) return {};
-    const std::int64_t stride = tensor.strides[axis];
-    (stride < 0 ? below : above) += static_cast<std::uint64_t>(tensor.shape[axis] - 1) * stride;
-  }
-  const int bytes = size_of(tensor.dtype);
-  return {static_cast<std::int64_t>(below * bytes), static_cast<std::int64_t>(above * bytes)};
+  return checked_byte_range(tensor).value_or(ByteRange{});
 }
 
 bool surely_overlaps_itself(const Tensor& tensor) {
@@ -102,12 +93,6 @@ bool surely_overlap(const Tensor& first, const Tensor& second) {
   const ByteRange first_range = byte_range(first);
   const ByteRange second_range = byte_range(second);
   if (first_range.size() == 0 || second_range.size() == 0) return false;
-  const std::uintptr_t gap =
-      address(second, second_range.begin) - address(first, first_range.begin);
-  if (gap >= static_cast<std::uintptr_t>(first_range.size()) &&
-      -gap >= static_cast<std::uintptr_t>(second_range.size())) {
-    return false;
-  }
   return holds_an_end_of(first, first_range, second, second_range) ||
          holds_an_end_of(second, second_range, first, first_range);
 }

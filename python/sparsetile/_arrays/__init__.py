@@ -39,8 +39,8 @@ def kind_of(operation: str, name: str, array: Array) -> Kind:
     return kind
 
 
-def first_kind(operation: Operation, array: Array, position: int = 0) -> Kind:
-    """The adapter that makes a call's results and runs it, also while PyTorch traces."""
+def input_kind(operation: Operation, position: int, array: Array) -> Kind:
+    """The adapter that gives an input's shape, also while PyTorch traces."""
     torch = loaded("torch")
     if torch and isinstance(array, torch.Tensor):
         if array.is_nested:
@@ -53,6 +53,6 @@ def first_kind(operation: Operation, array: Array, position: int = 0) -> Kind:
     return _kinds.get(type(array)) or kind_of(operation.name, operation.input_name(position), array)
 
 
-def input_kind(operation: Operation, position: int, array: Array) -> Kind:
-    """The adapter that gives any input's shape."""
-    return first_kind(operation, array, position)
+def first_kind(operation: Operation, first: Array) -> Kind:
+    """The adapter that makes a call's results and runs it."""
+    return input_kind(operation, 0, first)

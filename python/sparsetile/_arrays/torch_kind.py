@@ -68,6 +68,23 @@ def _are_ordinary(arrays: Arrays) -> bool:
     return True
 
 
+def _ran_directly(
+    function: Any, inputs: Arrays, results: Arrays, scalars: Scalars, out: Array | None
+) -> bool:
+    """The short way, in which the binding asks PyTorch for the stream and the workspace.
+
+    It fails if a tensor is not exported or the memory is lacking. The long way then says which.
+    """
+    try:
+        if function(None, None, *inputs, *results, *scalars):
+            return False
+    except (BufferError, RuntimeError):
+        return False
+    if out is not None:
+        _mark_modified(out)
+    return True
+
+
 def _holds_no_data(array: Array) -> bool:
     """Meta tensors, and subclasses that define their own operators, as fake tensors do."""
     if not isinstance(array, torch.Tensor) or array.is_nested:
@@ -115,9 +132,6 @@ class TorchKind(Kind):
         )
         waiting.wait_stream(torch.cuda.current_stream(card))
 
-    # Both short ways leave the stream and the workspace to the binding, which asks PyTorch. If
-    # it cannot export a tensor or get the memory, the long way says which.
-
     def call(
         self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
     ) -> tuple[Any, ...]:
@@ -131,26 +145,17 @@ class TorchKind(Kind):
                     results = (*starmap(allocate, layouts), *absent)
                 else:
                     results = (out, *starmap(allocate, layouts[1:]), *absent)
-                try:
-                    if not function(None, None, *inputs, *results, *scalars):
-                        if out is not None:
-                            _mark_modified(out)
-                        return results
-                except (BufferError, RuntimeError):
-                    pass
+                if _ran_directly(function, inputs, results, scalars, out):
+                    return results
                 del results
         return super().call(operation, inputs, out, width, scalars)
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
         out = results[0] if results else None  # The only result that a caller can give.
-        if _are_ordinary((*inputs, out)):
-            try:
-                if not _function(operation.name)(None, None, *inputs, *results, *scalars):
-                    if out is not None:
-                        _mark_modified(out)
-                    return
-            except (BufferError, RuntimeError):
-                pass
+        if _are_ordinary((*inputs, out)) and _ran_directly(
+            _function(operation.name), inputs, results, scalars, out
+        ):
+            return
 
         if any(map(_holds_no_data, inputs + results)):
             from sparsetile._arrays.torch_ops import KIND as TRACED
