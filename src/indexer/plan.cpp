@@ -129,15 +129,7 @@ gpu::Grid scoring_grid(const Variant& variant, std::int64_t rows, std::int64_t c
   return {std::clamp<std::int64_t>(blocks, 1, facts.multiprocessors), bytes};
 }
 
-Tensor key_tensor(const Scoring& scoring) {
-  const pages::Layout& keys = scoring.keys;
-  const int bytes = size_of(scoring.q.dtype);
-  return {keys.data,
-          scoring.q.dtype,
-          {1, 1, keys.pages, keys.page_size, keys.width},
-          {0, 0, keys.page_stride / bytes, keys.row_stride / bytes, keys.column_stride / bytes},
-          scoring.q.device};
-}
+Tensor key_tensor(const Scoring& scoring) { return scoring.keys.rows_as(scoring.q.dtype); }
 
 int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts) {
   if (!facts.is_hopper()) return 0;

@@ -123,6 +123,7 @@ class Launcher {
     if (!pass.portable) {
       params_.q = slab_map(q_);
       params_.out = slab_map(out_);
+      map_pages(problem_.source, params_);
     }
     params_.tiling = tiling;
     params_.work = work(pass);

@@ -8,6 +8,7 @@
 
 #include "core/tensor.h"
 #include "device/shared_layout.h"
+#include "gpu/tensor_map.h"
 #include "gpu/view.h"
 
 namespace sparsetile::mla {
@@ -86,6 +87,20 @@ Picks picks_of(const Source& source) {
           .range = static_cast<i32>(source.rows()),
           .pages = pages != nullptr ? static_cast<i32>(pages->pages) : 0,
           .causal = source.causal};
+}
+
+void map_pages(const Source& source, AttentionParams& params) {
+  constexpr std::int64_t kFewestBoxKeys = 16;
+  const pages::Layout* pages = source.pages();
+  if (source.indices || pages == nullptr || pages->format != PageFormat::kPlain ||
+      pages->page_size % kFewestBoxKeys != 0) {
+    return;
+  }
+  const Tensor tensor = pages->rows_as(pages->dtype);
+  if (!gpu::fits_tensor_map(tensor)) return;
+  params.box_keys = static_cast<i32>(std::gcd<std::int64_t>(pages->page_size, kTileKeys));
+  params.pages = gpu::make_tensor_map(tensor, {1, 1, 1, params.box_keys, device::kSlabColumns},
+                                      gpu::Swizzle::k128Bytes);
 }
 
 }  // namespace sparsetile::mla

@@ -10,4 +10,8 @@ namespace sparsetile::mla {
 Keys keys_of(const Source& source);
 Picks picks_of(const Source& source);
 
+/// Sets `params.pages` and `params.box_keys`, if the source is read in runs that the copy engine
+/// can address. Needs a DeviceScope.
+void map_pages(const Source& source, AttentionParams& params);
+
 }  // namespace sparsetile::mla

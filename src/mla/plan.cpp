@@ -122,8 +122,8 @@ class PlanMaker {
   /// Whether a few queries with many heads are split sooner in tiles of 16 heads. Their blocks then
   /// leave fewer parts to join.
   bool is_tiny() const {
-    if (!plan_.variant.widens() || narrow_heads(plan_.variant.group_heads) != 0 ||
-        problem_.batch_invariant || list_tiles() <= kWideJoinCost) {
+    if (narrow_heads(plan_.variant.group_heads) != 0 || problem_.batch_invariant ||
+        list_tiles() <= kWideJoinCost) {
       return false;
     }
     const std::int64_t items = problem_.batch() * problem_.queries() * problem_.groups() *

@@ -72,9 +72,8 @@ std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architectur
     return {set.narrow, set.wide,     set.unions,   set.work_lists,
             set.spans,  set.join_few, set.join_many};
   }
-  std::vector specs{set.wide, set.spans, set.join_few, set.join_many};
-  if (variant.widens()) specs.push_back(attention_spec(variant, kMmaRows, facts));
-  return specs;
+  return {attention_spec(variant, kMmaRows, facts), set.wide, set.spans, set.join_few,
+          set.join_many};
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {

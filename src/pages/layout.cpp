@@ -70,6 +70,15 @@ void add_fp8_rows(const Checks& check, const Argument& data, Layout& layout) {
 
 }  // namespace
 
+Tensor Layout::rows_as(DType type) const {
+  const int bytes = size_of(type);
+  return {data,
+          type,
+          {1, 1, pages, page_size, width},
+          {0, 0, page_stride / bytes, row_stride / bytes, column_stride / bytes},
+          device};
+}
+
 std::string_view name_of(PageFormat format) {
   switch (format) {
     case PageFormat::kPlain:

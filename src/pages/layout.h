@@ -39,6 +39,9 @@ struct Layout {
   std::byte* scales(std::int64_t slot) const {
     return data + slot / page_size * page_stride + scales_at + slot % page_size * scale_stride;
   }
+
+  /// The rows as `[1, 1, pages, page_size, D]` numbers of `type`, for a tensor map.
+  Tensor rows_as(DType type) const;
 };
 
 /// Throws InvalidArgument, naming the operation of `check` and the argument, unless `pages` is

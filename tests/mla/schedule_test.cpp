@@ -48,7 +48,7 @@ TEST_P(MlaSchedules, OneListInManyParts) {
   for (const Addressing addressing : {kSlots, kDense}) {
     expect_split(case_of(kFp8V32, 12, addressing, 1, 14), true);
   }
-  expect_split(case_of(kPlain, wide_rows() * 5 / 8, kTable, 1, 14), true);
+  expect_split(case_of(kPlain, wide_rows() * 5 / 8, kTable, 1 + processors() / 10, 14), true);
 }
 
 TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
@@ -59,12 +59,24 @@ TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
   };
   // The host model's card has room for only three tiles of heads.
   expect_narrow(case_of(kFp8V32, processors() < 64 ? 48 : 128, kDense, 1, 8));
+  expect_narrow(case_of(kPlain, 40, kDense, 1, 8));
   PagedCase spec = case_of(kFp8V32, 40, kTable, 1, 6);
   spec.extra = spec.source;
   spec.extra->picks = 70;
   expect_narrow(spec);
   spec.make_ragged({0, 1}, 0);
   expect_narrow(spec);
+}
+
+TEST_P(MlaSchedules, DensePagesComeInBoxesOfAnySize) {
+  for (const std::int64_t page_size : {16, 96, 256}) {
+    for (const int heads : {16, 64}) {
+      PagedCase spec = case_of(kPlain, heads, kDense, 2, 5);
+      spec.source.pool.page_size = page_size;
+      spec.source.bad_values = page_size == 16;
+      EXPECT_TRUE(is_right(spec, device()));
+    }
+  }
 }
 
 TEST_P(MlaSchedules, SpansCutItemsOfTwoHeadBlocks) {

@@ -3,7 +3,7 @@
 // What Hopper's narrow and wide kernels have in common: roles, buffers and barriers.
 //
 //   warp 0       planner    draws items and turns their lists into steps
-//   warps 1-3    gatherers  one a chunk: keys by cp.async, queries by TMA
+//   warps 1-3    gatherers  one a chunk: picks by cp.async, whole pages and queries by TMA
 //   warps 4-7    scorers    queries x keys, softmax, lse
 //   warps 8-11   summers    weights x values, out
 //

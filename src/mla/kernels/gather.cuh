@@ -18,7 +18,9 @@ class Gatherer {
   ST_DEVICE static void run(const AttentionParams& params) {
     for (u32 step = 0;; ++step) {
       const u32 flags = Block::await_step(step);
-      if (flags & Step::kKeys) {
+      if ((flags & Step::kKeys) && is_in_boxes(params, step)) {
+        for_chunks<kFirst, kEnd>([&]<int kChunk>() { fetch_boxes<kChunk>(params, step); });
+      } else if (flags & Step::kKeys) {
         const Keys& keys = params.keys[flags & Step::kExtra ? 1 : 0];
         with_format<Shape>(flags, [&]<KeyFormat kFormat>() { fetch_keys<kFormat>(keys, step); });
       } else {
@@ -68,6 +70,36 @@ class Gatherer {
         arrive_with_keys(pipeline<kChunk>().full_barrier(step));
       });
     }
+  }
+
+  /// Whether the tile is made of whole runs of rows, which the copy engine can take.
+  ST_DEVICE static bool is_in_boxes(const AttentionParams& params, u32 step) {
+    if (Shape::kWidens || !kAligned || params.box_keys == 0) return false;
+    // Rows are absent by whole pages, or up to the tile's end.
+    return ptx::ballot(Block::entry(step).rows[2 * lane_index() + 1] < 0) == 0;
+  }
+
+  /// A lane takes one slab of one box.
+  template <int kChunk>
+  ST_DEVICE static void fetch_boxes(const AttentionParams& params, u32 step) {
+    constexpr int kSlabs = slabs_in_chunk(Shape::kHeadDim, kChunk);
+    const int slab = lane_index() % 4;
+    const int first = lane_index() / 4 * params.box_keys;
+    const i32 slot = Block::entry(step).rows[first % kTileKeys];
+    const Divisor& page_size = params.keys[0].page_size;
+    const ptx::BoxOrigin origin{{0, 0, static_cast<int>(page_size.divide(slot)),
+                                 static_cast<int>(page_size.remainder(slot)),
+                                 (kChunk * kChunkSlabs + slab) * kSlabColumns}};
+    const u32 barrier = pipeline<kChunk>().full_barrier(step);
+    pipeline<kChunk>().acquire(step);
+    if (lane_index() == 0) ptx::mbarrier_expect_bytes(barrier, kSlabs * kSlabBytes);
+    ptx::sync_warp();
+    if (slab < kSlabs && first < kTileKeys) {
+      const u32 target = Block::address(Block::template buffer<kChunk>(step));
+      ptx::tensor_load(target + slab * kSlabBytes + first * kSlabRowBytes, params.pages, origin,
+                       barrier, ptx::kEvictNormal);
+    }
+    ptx::mbarrier_arrive(barrier);
   }
 
   template <int kChunk>

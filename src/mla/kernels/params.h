@@ -156,6 +156,10 @@ struct RowResults {
 struct AttentionParams {
   device::TensorMap q;    // [B, S, G, group_heads, D]
   device::TensorMap out;  // [B, S, G, group_heads, Dv]
+  /// Dense attention's pages, [1, 1, pages, page_size, D], in boxes of `box_keys` rows.
+  device::TensorMap pages;
+  /// 0 if there is no such map.
+  i32 box_keys;
   Tiling tiling;
   Work work;
   Spans spans;
