@@ -25,11 +25,14 @@ def shuffled_table(batch: int, pages: int) -> torch.Tensor:
 def median_microseconds(call: Call) -> float:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+        stream.synchronize()
+        # torch.cuda.graph would also collect garbage, which takes longer than most timings.
+        graph.capture_begin()
         call()
+        graph.capture_end()
     flushed = torch.empty(FLUSHED_BYTES, dtype=torch.uint8, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = []

@@ -76,3 +76,24 @@ def test_a_peers_call_fits_its_interface(monkeypatch, case, peer):
     first = result[0] if isinstance(result, tuple) else result
     assert first.isfinite().all()
     assert first.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "small"),
+    [
+        ("mla_prefill", {"queries": 2, "keys": 300, "picks": 100}),
+        ("mla_decode", {"batch": 2, "heads": 2, "spread": "random"}),
+        ("mla_decode_h16", {"batch": 1, "picks": 9, "format": "plain"}),
+        ("dense_mla", {"batch": 3, "heads": 2, "tokens": 100, "page": 24, "spread": "one long"}),
+        ("select_prefill", {"queries": 2, "keys": 300}),
+        ("select_decode", {"batch": 2, "steps": 2, "tokens": 300, "page": 1}),
+        ("attention", {"tokens": 50, "window": 7}),
+        ("paged_attention", {"batch": 2, "tokens": 50, "dtype": torch.float8_e4m3fn}),
+        ("reduce_rows", {"tokens": 3}),
+    ],
+)
+def test_a_family_of_the_sweep_makes_a_valid_call(family, small):
+    result = getattr(import_module("sweep_cases"), family)(**small).call()
+    first = result[0] if isinstance(result, tuple) else result
+    assert first.isfinite().all()
+    assert first.max() > 0
