@@ -83,6 +83,11 @@ bool Arguments::skip_none() {
   return true;
 }
 
+void* Arguments::optional_pointer() {
+  if (values_.empty() || values_.front().type_index != kTVMFFIOpaquePtr) return nullptr;
+  return next().v_ptr;
+}
+
 std::int64_t Arguments::integer(std::string_view name) {
   return next(name, kTVMFFIInt, "an integer of at most 64 bits").v_int64;
 }
@@ -101,6 +106,7 @@ DLDataType Arguments::dtype(std::string_view name) {
 
 std::string_view Arguments::text(std::string_view name) {
   const TVMFFIAny& value = next();
+  if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
   if (value.type_index != kTVMFFISmallStr && value.type_index != kTVMFFIStr) {
     check_.fail("{} is not a string", name);
   }
@@ -109,6 +115,7 @@ std::string_view Arguments::text(std::string_view name) {
 
 const DLTensor& Arguments::dl_tensor(const Argument& name) {
   const TVMFFIAny& value = next();
+  if (value.type_index == kTVMFFIDLTensorPtr) return *static_cast<const DLTensor*>(value.v_ptr);
   if (value.type_index != kTVMFFITensor) {
     check_.fail("{} is missing, expected an array", to_string(name));
   }
@@ -152,6 +159,13 @@ TVMFFIAny from_integer(std::int64_t value) {
   TVMFFIAny result{};
   result.type_index = kTVMFFIInt;
   result.v_int64 = value;
+  return result;
+}
+
+TVMFFIAny from_real(double value) {
+  TVMFFIAny result{};
+  result.type_index = kTVMFFIFloat;
+  result.v_float64 = value;
   return result;
 }
 

@@ -33,6 +33,9 @@ class Arguments {
   /// Passes over the next argument if it is None.
   bool skip_none();
 
+  /// Takes the next argument if it is an address. Else gives null.
+  void* optional_pointer();
+
   std::int64_t integer(std::string_view name);
   double real(std::string_view name);
   bool boolean(std::string_view name);
@@ -53,6 +56,7 @@ class Arguments {
 };
 
 TVMFFIAny from_integer(std::int64_t value);
+TVMFFIAny from_real(double value);
 TVMFFIAny from_text(std::string_view text);
 
 /// Runs `body`, and turns an exception into the Python error of the same name.

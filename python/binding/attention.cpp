@@ -65,7 +65,7 @@ void read_offset_number(Arguments& arguments, QueryOffset& q_offset) {
 TVMFFIAny call_attention(Arguments& arguments) {
   Queue queue(arguments);
   const AttentionCall call = next_attention_call(arguments);
-  return queue.run(call.q.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     attention(call.q, call.k, call.v, call.result, call.options, context);
   });
 }
@@ -85,9 +85,8 @@ TVMFFIAny call_block_mask(Arguments& arguments) {
   const MaskShape shape = read_shape(arguments);
   const auto function = traced.read_numbers<MaskFunction>(arguments);
   if (!function) arguments.check().fail("fn is missing, expected a function");
-  return queue.run(lists.device, [&](const Context& context) {
-    block_mask(*function, shape, lists, q_offset, context);
-  });
+  return queue.run(
+      [&](const Context& context) { block_mask(*function, shape, lists, q_offset, context); });
 }
 
 TVMFFIAny call_block_mask_from_blocks(Arguments& arguments) {
@@ -98,7 +97,7 @@ TVMFFIAny call_block_mask_from_blocks(Arguments& arguments) {
   traced.read_steps(arguments);
   const MaskShape shape = read_shape(arguments);
   const auto function = traced.read_numbers<MaskFunction>(arguments);
-  return queue.run(lists.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     block_mask_from_blocks(blocks, shape, lists, function, context);
   });
 }
@@ -108,7 +107,7 @@ TVMFFIAny call_to_blocks(Arguments& arguments) {
   const Tensor lists = arguments.tensor({"the mask"});
   const Tensor blocks = arguments.tensor({"blocks"});
   const BlockMask mask{read_shape(arguments), lists};
-  return queue.run(lists.device, [&](const Context& context) { to_blocks(mask, blocks, context); });
+  return queue.run([&](const Context& context) { to_blocks(mask, blocks, context); });
 }
 
 /// The arguments (stream, lists, shape...) of a call that returns what it reads.
@@ -125,10 +124,7 @@ struct Inspection {
 
 TVMFFIAny call_density(Arguments& arguments) {
   const Inspection inspection(arguments);
-  TVMFFIAny result{};
-  result.type_index = kTVMFFIFloat;
-  result.v_float64 = density(inspection.mask, inspection.context);
-  return result;
+  return from_real(density(inspection.mask, inspection.context));
 }
 
 TVMFFIAny call_picture(Arguments& arguments) {

@@ -34,7 +34,7 @@ TVMFFIAny call_index_scores(Arguments& arguments) {
   Queue queue(arguments);
   Scoring call = next_scoring(arguments);
   call.options.fill_outside = arguments.boolean("fill_outside");
-  return queue.run(call.q.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     index_scores(call.q, call.k, call.weights, call.result, call.options, context);
   });
 }
@@ -43,7 +43,7 @@ TVMFFIAny call_select_tokens(Arguments& arguments) {
   Queue queue(arguments);
   const Scoring call = next_scoring(arguments);
   const std::int64_t count = arguments.integer("top_k");
-  return queue.run(call.q.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     select_tokens(call.q, call.k, call.weights, count, call.result, call.options, context);
   });
 }
@@ -55,8 +55,7 @@ TVMFFIAny call_top_k(Arguments& arguments) {
                             arguments.optional_tensor({"ends"})};
   const Tensor picks = arguments.tensor({"out"});
   const std::int64_t count = arguments.integer("k");
-  return queue.run(scores.device,
-                   [&](const Context& context) { top_k(scores, count, picks, options, context); });
+  return queue.run([&](const Context& context) { top_k(scores, count, picks, options, context); });
 }
 
 }  // namespace

@@ -76,8 +76,7 @@ TVMFFIAny call_apply_rope(Arguments& arguments) {
   const Tensor out = arguments.tensor({"out"});
   const auto rope = next_object<Rope>(arguments);
   const std::optional<std::int64_t> length = maybe_integer(arguments, "length");
-  return queue.run(x.device,
-                   [&](const Context& context) { rope.apply(x, positions, out, length, context); });
+  return queue.run([&](const Context& context) { rope.apply(x, positions, out, length, context); });
 }
 
 KVCacheLimits next_limits(Arguments& arguments) {
@@ -112,7 +111,7 @@ TVMFFIAny call_kv_cache(Arguments& arguments) {
     result[0] = KVCache::memory_bytes(config);
     return from_integer(0);
   }
-  return queue.run(memory->device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     give(result, source ? std::make_shared<KVCache>(*source, limits, *memory, context)
                         : std::make_shared<KVCache>(config, *memory, context));
   });
@@ -162,7 +161,7 @@ TVMFFIAny call_free_pages(Arguments& arguments) {
 
 TVMFFIAny call_begin(Arguments& arguments) {
   Queue queue(arguments);
-  const Device device = arguments.tensor({"the cache"}).device;
+  arguments.dl_tensor({"the cache"});
   const auto cache = next_cache(arguments);
   const std::span result = next_list<std::int64_t>(arguments);
   const std::span seqs = next_list<const std::int64_t>(arguments);
@@ -177,29 +176,28 @@ TVMFFIAny call_begin(Arguments& arguments) {
       nodes += size;
     }
   }
-  return queue.run(device, [&](const Context& context) {
-    give(result, cache->begin(seqs, lengths, parents, context));
-  });
+  return queue.run(
+      [&](const Context& context) { give(result, cache->begin(seqs, lengths, parents, context)); });
 }
 
 TVMFFIAny call_accept(Arguments& arguments) {
   Queue queue(arguments);
-  const Device device = arguments.tensor({"the cache"}).device;
+  arguments.dl_tensor({"the cache"});
   const auto cache = next_cache(arguments);
   const std::int64_t seq = arguments.integer("seq");
   const std::int64_t leaf = arguments.integer("leaf");
-  return queue.run(device, [&](const Context& context) { cache->accept(seq, leaf, context); });
+  return queue.run([&](const Context& context) { cache->accept(seq, leaf, context); });
 }
 
 TVMFFIAny call_read(Arguments& arguments) {
   Queue queue(arguments);
-  const Device device = arguments.tensor({"the cache"}).device;
+  arguments.dl_tensor({"the cache"});
   const Tensor k = arguments.tensor({"k"});
   const Tensor v = arguments.tensor({"v"});
   const auto cache = next_cache(arguments);
   const std::int64_t seq = arguments.integer("seq");
   const std::int64_t layer = arguments.integer("layer");
-  return queue.run(device, [&](const Context& context) { cache->read(seq, layer, k, v, context); });
+  return queue.run([&](const Context& context) { cache->read(seq, layer, k, v, context); });
 }
 
 TVMFFIAny call_attend(Arguments& arguments) {
@@ -207,7 +205,7 @@ TVMFFIAny call_attend(Arguments& arguments) {
   const AttentionCall call = next_attention_call(arguments);
   const auto step = next_object<Step>(arguments);
   const std::int64_t layer = arguments.integer("layer");
-  return queue.run(call.q.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     step.attend(layer, call.q, call.k, call.v, call.result, call.options, context);
   });
 }

@@ -62,9 +62,8 @@ TVMFFIAny call_sparse_mla(Arguments& arguments) {
                            extra_table, stride};
   }
 
-  return queue.run(q.device, [&](const Context& context) {
-    sparse_mla(q, kv, indices, result, options, context);
-  });
+  return queue.run(
+      [&](const Context& context) { sparse_mla(q, kv, indices, result, options, context); });
 }
 
 TVMFFIAny call_dense_mla(Arguments& arguments) {
@@ -80,7 +79,7 @@ TVMFFIAny call_dense_mla(Arguments& arguments) {
   read_common_scalars(arguments, options);
   const Pages pages = next_pages(arguments, data);
 
-  return queue.run(q.device, [&](const Context& context) {
+  return queue.run([&](const Context& context) {
     dense_mla(q, pages, table, lengths, result, options, context);
   });
 }
@@ -94,8 +93,7 @@ TVMFFIAny call_merge_states(Arguments& arguments) {
                      arguments.tensor({"lse", nullptr, "parts", parts.size()})});
   }
   const AttentionState merged{arguments.tensor({"out"}), arguments.tensor({"lse"})};
-  return queue.run(merged.out.device,
-                   [&](const Context& context) { merge_states(parts, merged, context); });
+  return queue.run([&](const Context& context) { merge_states(parts, merged, context); });
 }
 
 }  // namespace

@@ -155,8 +155,7 @@ template <class Body>
 TVMFFIAny with_member(Arguments& arguments, Queue& queue, const Body& body) {
   const auto member = next_member(arguments);
   const std::scoped_lock lock(member->in_call);
-  return queue.run(member->rank.options().device,
-                   [&](const Context& context) { body(*member, context); });
+  return queue.run([&](const Context& context) { body(*member, context); });
 }
 
 /// For a call that all ranks make. Its last tensor only keeps a compiled graph's calls in order.

@@ -34,8 +34,7 @@ TVMFFIAny call_write_pages(Arguments& arguments) {
   const Tensor slots = arguments.tensor({"slots"});
   const Tensor data = arguments.tensor({"pages"});
   const Pages pages = next_pages(arguments, data);
-  return queue.run(rows.device,
-                   [&](const Context& context) { write_pages(pages, slots, rows, context); });
+  return queue.run([&](const Context& context) { write_pages(pages, slots, rows, context); });
 }
 
 TVMFFIAny call_read_pages(Arguments& arguments) {
@@ -44,8 +43,7 @@ TVMFFIAny call_read_pages(Arguments& arguments) {
   const Tensor slots = arguments.tensor({"slots"});
   const Tensor rows = arguments.tensor({"out"});
   const Pages pages = next_pages(arguments, data);
-  return queue.run(data.device,
-                   [&](const Context& context) { read_pages(pages, slots, rows, context); });
+  return queue.run([&](const Context& context) { read_pages(pages, slots, rows, context); });
 }
 
 }  // namespace

@@ -14,9 +14,8 @@ TVMFFIAny call_reduce_rows(Arguments& arguments) {
   options.bias = arguments.optional_tensor({"bias"});
   const Tensor out = arguments.tensor({"out"});
   if (!arguments.skip_none()) options.max_sms = arguments.integer("max_sms");
-  return queue.run(rows.device, [&](const Context& context) {
-    moe::reduce_rows(rows, sources, out, options, context);
-  });
+  return queue.run(
+      [&](const Context& context) { moe::reduce_rows(rows, sources, out, options, context); });
 }
 
 }  // namespace

@@ -8,4 +8,5 @@ from sparsetile._runtime import packaged_file
 for _error in ERRORS:
     tvm_ffi.register_error(f"sparsetile.{_error.__name__}", _error)
 
-library = tvm_ffi.load_module(packaged_file("libsparsetile_python.so"))
+PATH = packaged_file("libsparsetile_python.so")
+library = tvm_ffi.load_module(PATH)

@@ -1,5 +1,9 @@
 """Each library's arrays give the bits that PyTorch's give, in results of their own kind."""
 
+import gc
+import sys
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -91,6 +95,28 @@ def test_torch_parameters_subclasses_and_negated_views():
     parameter = torch.nn.Parameter(case["q"], requires_grad=False)
     for q in (parameter, case["q"].as_subclass(Subclass), negated):
         assert_same_bits(st.sparse_mla(**case | {"q": q}), st.sparse_mla(**case))
+
+
+def test_ordinary_tensors_take_the_short_way_and_are_let_go(monkeypatch):
+    monkeypatch.setattr("sparsetile._arrays.kind._Call", None)
+    case = make_case()
+    counts = [sys.getrefcount(case[name]) for name in case]
+    out, lse = st.sparse_mla(**case, scale=0.1)
+    assert st.sparse_mla(**case, out=out)[0] is out
+    with pytest.raises(st.InvalidArgument, match="value_dim is 0"):
+        st.sparse_mla(**case, value_dim=0, out=out)
+    assert [sys.getrefcount(case[name]) for name in case] == counts
+    results = weakref.ref(out), weakref.ref(lse)
+    del out, lse
+    gc.collect()
+    assert [result() for result in results] == [None, None]
+
+
+@pytest.mark.parametrize("count", range(60, 65))
+def test_more_tensors_than_the_short_way_holds(count):
+    out, lse = st.merge_states([(torch.ones(2, 4), torch.zeros(2))] * count)
+    torch.testing.assert_close(out, torch.ones(2, 4))
+    torch.testing.assert_close(lse.exp(), torch.full((2,), float(count)))
 
 
 def test_autograd_notices_that_out_was_overwritten():

@@ -1,16 +1,17 @@
 """PyTorch's tensors in eager calls, which bypass torch.library: it costs more than all the rest."""
 
-from functools import cache, lru_cache
-from itertools import starmap
+import ctypes
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from math import prod
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import torch
 import tvm_ffi
 
 from sparsetile._arrays import NESTED
 from sparsetile._arrays.kind import Kind, unreadable
-from sparsetile._native import library
+from sparsetile._native import PATH, library
 from sparsetile._operation import Array, Arrays, Operation, Scalars, Shape, TypeName
 
 NO_GRADIENTS = (
@@ -18,71 +19,61 @@ NO_GRADIENTS = (
     "detach()"
 )
 
+# For each result: what allocates it on the current card, or None to leave it out.
+_Makers: TypeAlias = tuple[Callable[[], Array] | None, ...]
+
 _TYPES = {name: getattr(torch, name) for name in get_args(TypeName)}
-_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _mark_modified = torch.autograd.graph.increment_version
 _count_modes = torch._C._len_torch_dispatch_stack
+_binding = ctypes.PyDLL(PATH)
+
+
+def _make_direct_call() -> Any:
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    parts = exchange, *_ORDINARY, torch.Tensor.is_neg, torch.is_grad_enabled, library.raise_pending
+    make = _binding.sparsetile_make_torch_call
+    make.restype = ctypes.py_object
+    return make(*map(ctypes.py_object, parts))
+
+
+# The short way, in which the binding asks PyTorch for the stream and the workspace. It takes an
+# operation's address, its inputs, its first results, makers for the rest, and its scalars, and
+# gives all the results. It gives None, having done nothing, for a subclass, a negated view, a
+# tensor that needs a gradient or is not exported, and for lack of scratch. The long way serves
+# those, or says why not.
+_call_directly: Callable[[int, Arrays, Arrays, _Makers, Scalars], Arrays | None] = (
+    _make_direct_call()
+)
 
 
 @cache
-def _function(name: str) -> Any:
-    return getattr(library, name)
+def _address(name: str) -> int:
+    return ctypes.cast(_binding[f"__tvm_ffi_{name}"], ctypes.c_void_p).value or 0
 
 
 @lru_cache(maxsize=1024)
 def _recipe(
     operation: Operation, device: Any, dtype: Any, shape: Shape, width: int
-) -> tuple[Any, ...]:
-    """What `TorchKind.call` needs for a first input of this sort.
+) -> tuple[int, int | None, _Makers]:
+    """The operation's address, the card, and the makers if any, for a first input of this sort.
 
     Results come from the allocator of Inductor's generated code, which takes a third of the time
-    of `new_empty`, as it skips the dispatcher. It serves only the current card.
+    of `new_empty`, as it skips the dispatcher.
     """
     allocator = f"_empty_strided_{device.type}" if device.type in ("cpu", "cuda") else ""
-    layouts = [
-        (sizes, _row_major(sizes), _TYPES[name] if name else dtype)
-        for sizes, name in operation.layouts(tuple(map(int, shape)), width)
-    ]
-    return (
-        _function(operation.name),
-        getattr(torch._C._dynamo.guards, allocator, None),
-        device.index if device.type == "cuda" else None,
-        layouts,
-        (None,) * (len(operation.result_names) - len(layouts)),
-    )
+    makers: _Makers = ()
+    if allocate := getattr(torch._C._dynamo.guards, allocator, None):
+        makers = tuple(
+            partial(allocate, sizes, _row_major(sizes), _TYPES[name] if name else dtype)
+            for sizes, name in operation.layouts(tuple(map(int, shape)), width)
+        )
+        makers += (None,) * (len(operation.result_names) - len(makers))
+    return _address(operation.name), device.index if device.type == "cuda" else None, makers
 
 
 def _row_major(shape: Shape) -> Shape:
     return tuple(prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _are_ordinary(arrays: Arrays) -> bool:
-    """Whether the binding may take them as they are."""
-    for array in arrays:
-        if array is not None and (
-            type(array) not in _ORDINARY
-            or (array.requires_grad and torch.is_grad_enabled())
-            or array.is_neg()
-        ):
-            return False
-    return True
-
-
-def _ran_directly(
-    function: Any, inputs: Arrays, results: Arrays, scalars: Scalars, out: Array | None
-) -> bool:
-    """The short way, in which the binding asks PyTorch for the stream and the workspace.
-
-    It fails if a tensor is not exported or the memory is lacking. The long way then says which.
-    """
-    try:
-        if function(None, None, *inputs, *results, *scalars):
-            return False
-    except (BufferError, RuntimeError):
-        return False
-    if out is not None:
-        _mark_modified(out)
-    return True
 
 
 def _holds_no_data(array: Array) -> bool:
@@ -135,26 +126,23 @@ class TorchKind(Kind):
     def call(
         self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
     ) -> tuple[Any, ...]:
-        if _are_ordinary(inputs if out is None else (*inputs, out)) and not _count_modes():
-            first: Array = inputs[0]
-            function, allocate, card, layouts, absent = _recipe(
+        first: Array = inputs[0]
+        if type(first) in _ORDINARY and not _count_modes():
+            address, card, makers = _recipe(
                 operation, first.device, first.dtype, first.shape, width
             )
-            if allocate and (card is None or card == torch._C._cuda_getDevice()):
-                if out is None:
-                    results = (*starmap(allocate, layouts), *absent)
-                else:
-                    results = (out, *starmap(allocate, layouts[1:]), *absent)
-                if _ran_directly(function, inputs, results, scalars, out):
+            if makers and (card is None or card == torch._C._cuda_getDevice()):
+                given = () if out is None else (out,)
+                if results := _call_directly(address, inputs, given, makers, scalars):
+                    if given:
+                        _mark_modified(out)
                     return results
-                del results
         return super().call(operation, inputs, out, width, scalars)
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
-        out = results[0] if results else None  # The only result that a caller can give.
-        if _are_ordinary((*inputs, out)) and _ran_directly(
-            _function(operation.name), inputs, results, scalars, out
-        ):
+        if _call_directly(_address(operation.name), inputs, results, (), scalars) is not None:
+            if results and results[0] is not None:  # The only result that a caller can give.
+                _mark_modified(results[0])
             return
 
         if any(map(_holds_no_data, inputs + results)):

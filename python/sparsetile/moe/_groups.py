@@ -168,7 +168,7 @@ def group_bytes(
     parts = array("q", [0, 0])
     scalars = (*checked.scalars, integer("group_bytes", "n", n), *parts.buffer_info())
     if like is None:
-        native("group_bytes")(None, None, None, *scalars)
+        native("group_bytes")(0, None, None, *scalars)
     else:
         sample = sample_of(_GROUP_BYTES, like)
         first_kind(_GROUP_BYTES, sample).run(_GROUP_BYTES, (sample,), (), scalars)
