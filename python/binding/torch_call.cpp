@@ -8,6 +8,7 @@
 #include "arguments.h"
 #include "core/workspace.h"
 #include "cpython.h"
+#include "gpu/cuda/shared_library.h"
 
 namespace sparsetile::python {
 namespace {
@@ -46,17 +47,45 @@ bool is_ordinary(PyObject* array) {
          identity(PyObject_CallFunctionObjArgs(torch.is_neg, array, nullptr)) == kFalse;
 }
 
+/// PyTorch's allocator for the current card and stream, from its stable C interface. Older
+/// versions lack it.
+struct RawAllocator {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  gpu::Symbol<std::uint64_t, void**> allocate{library,
+                                              "aoti_torch_cuda_caching_allocator_raw_alloc"};
+  gpu::Symbol<void*> free{library, "aoti_torch_cuda_caching_allocator_raw_delete"};
+};
+
+const RawAllocator& raw_allocator() {
+  static const RawAllocator allocator;
+  return allocator;
+}
+
 /// Scratch memory from PyTorch. It goes back when the call returns, since PyTorch reuses memory
 /// only in the stream's order.
 class Scratch final : public WorkspaceLender {
  public:
-  explicit Scratch(DLDevice device) : device_(device) {}
+  Scratch(DLDevice device, bool is_current) : device_(device), is_current_(is_current) {}
 
+  /// After a failure Python tries, and so raises PyTorch's own out-of-memory error.
   void* lend(std::size_t bytes) override {
+    return is_current_ && raw_allocator().allocate.exists() ? lend_block(bytes)
+                                                            : lend_tensor(bytes);
+  }
+
+ private:
+  /// Skips the dispatcher and the making of a tensor.
+  void* lend_block(std::size_t bytes) {
+    void* block = nullptr;
+    if (raw_allocator().allocate.status(bytes, &block) != 0) return nullptr;
+    block_.reset(block);
+    return block;
+  }
+
+  void* lend_tensor(std::size_t bytes) {
     auto extent = static_cast<std::int64_t>(bytes);
     DLTensor wanted{nullptr, device_, 1, {kDLUInt, 8, 1}, &extent, nullptr, 0};
     DLManagedTensorVersioned* made = nullptr;
-    // Python tries next, and so raises PyTorch's own out-of-memory error.
     const auto ignore = [](void* /*context*/, const char* /*kind*/, const char* /*message*/) {};
     if (torch.exchange->managed_tensor_allocator(&wanted, &made, nullptr, ignore) != 0) {
       return nullptr;
@@ -65,13 +94,15 @@ class Scratch final : public WorkspaceLender {
     return address_of(made->dl_tensor);
   }
 
- private:
-  struct DeleteTensor {
+  struct GiveBack {
+    void operator()(void* block) const { raw_allocator().free.status(block); }
     void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
   };
 
   DLDevice device_;
-  std::unique_ptr<DLManagedTensorVersioned, DeleteTensor> tensor_;
+  bool is_current_;
+  std::unique_ptr<void, GiveBack> block_;
+  std::unique_ptr<DLManagedTensorVersioned, GiveBack> tensor_;
 };
 
 using Operation = int (*)(void*, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result);
@@ -114,7 +145,7 @@ class TorchCall {
   }
 
   /// Runs without the GIL, on the current stream of the first card that holds an array.
-  bool run(Operation operation) {
+  bool run(Operation operation, bool on_current_card) {
     void* stream = nullptr;
     if (device_.device_type == kDLCUDA &&
         torch.exchange->current_work_stream(kDLCUDA, device_.device_id, &stream) != 0) {
@@ -125,7 +156,7 @@ class TorchCall {
     int status = 0;
     PyThreadState* thread = PyEval_SaveThread();
     {
-      Scratch scratch(device_);
+      Scratch scratch(device_, on_current_card);
       values_[1] = pointer(kTVMFFIOpaquePtr, static_cast<WorkspaceLender*>(&scratch));
       status = operation(nullptr, values_.data(), count_, &missing_bytes);
     }
@@ -195,10 +226,13 @@ PyObject* call_directly(PyObject* /*self*/, PyObject* const* arguments, std::ptr
   PyObject* given = arguments[2];
   PyObject* makers = arguments[3];
   PyObject* scalars = arguments[4];
+  const bool on_current_card = PyTuple_Size(makers) > 0;  // They serve no other.
   TorchCall call;
   if (torch.exchange != nullptr && call.add_arrays(inputs) && call.add_arrays(given)) {
     PyObject* results = call.add_results(given, makers);
-    if (results != nullptr && call.add_scalars(scalars) && call.run(operation)) return results;
+    if (results != nullptr && call.add_scalars(scalars) && call.run(operation, on_current_card)) {
+      return results;
+    }
     Py_DecRef(results);
   }
   return PyErr_Occurred() != nullptr ? nullptr : Py_NewRef(kNone);
