@@ -24,6 +24,7 @@ extern PyObject PyLong_Type, PyFloat_Type, PyUnicode_Type;
 
 PyObject* Py_NewRef(PyObject* object);
 void Py_DecRef(PyObject* object);
+PyObject* Py_BuildValue(const char* format, ...);
 PyObject* PyErr_Occurred();
 void PyErr_Clear();
 PyThreadState* PyEval_SaveThread();
@@ -34,11 +35,14 @@ PyObject* PyObject_GetAttr(PyObject* object, PyObject* name);
 PyObject* PyObject_CallNoArgs(PyObject* function);
 PyObject* PyObject_CallFunctionObjArgs(PyObject* function, ...);
 
+PyObject* PyBytes_FromStringAndSize(const char* bytes, std::ptrdiff_t size);
 PyObject* PyCFunction_NewEx(PyMethodDef* definition, PyObject* self, PyObject* module);
 void* PyCapsule_GetPointer(PyObject* capsule, const char* name);
 double PyFloat_AsDouble(PyObject* number);
+long long PyLong_AsLongLong(PyObject* number);
 long long PyLong_AsLongLongAndOverflow(PyObject* number, int* overflow);
 void* PyLong_AsVoidPtr(PyObject* number);
+PyObject* PyMapping_GetItemString(PyObject* mapping, const char* key);
 PyObject* PyUnicode_InternFromString(const char* text);
 const char* PyUnicode_AsUTF8AndSize(PyObject* text, std::ptrdiff_t* size);
 

@@ -1,5 +1,8 @@
-// A built-in function of Python that calls an operation with ordinary PyTorch tensors. It reads
-// them in place, where tvm_ffi makes two objects on the heap for each.
+// Built-in functions of Python that do the work of `Kind.call` and `Kind.run` for ordinary PyTorch
+// tensors. They read them in place, where tvm_ffi makes two objects on the heap for each.
+//
+// They decline a call, having done nothing, for a subclass, a negated view, a tensor that needs a
+// gradient or is not exported, and for lack of scratch. Python then serves it or says why not.
 
 #include <array>
 #include <cstdint>
@@ -17,22 +20,32 @@ constexpr PyObject* kNone = &_Py_NoneStruct;
 constexpr PyObject* kTrue = &_Py_TrueStruct;
 constexpr PyObject* kFalse = &_Py_FalseStruct;
 
-/// What Python hands over once, and the process keeps.
+/// What torch_kind.py hands over, by the same names. The process keeps it.
 struct Torch {
   /// Null if this PyTorch has none.
   const DLPackExchangeAPI* exchange;
-  PyObject* tensor_type;
-  PyObject* parameter_type;
-  PyObject* is_neg;
-  PyObject* is_grad_enabled;
-  PyObject* raise_pending;
-  PyObject* requires_grad_name;
+  PyObject *tensor_type, *parameter_type;
+  PyObject *is_neg, *is_grad_enabled, *count_modes, *current_card, *mark_modified;
+  PyObject *recipe, *raise_pending;
+  PyObject *requires_grad_name, *dtype_name;
 } torch;
+
+struct DropReference {
+  void operator()(PyObject* object) const { Py_DecRef(object); }
+};
+/// None may live while the GIL is released: Python may end the thread when it asks for it again.
+using Reference = std::unique_ptr<PyObject, DropReference>;
 
 /// Drops a new reference, which may be null, and gives its address to compare.
 const PyObject* identity(PyObject* reference) {
   Py_DecRef(reference);
   return reference;
+}
+
+/// Whether `function()` is `number`. Also false with a Python error set.
+bool gives(PyObject* function, std::int64_t number) {
+  const Reference result(PyObject_CallNoArgs(function));
+  return result && PyLong_AsLongLong(result.get()) == number;
 }
 
 /// Whether an operation may take the array as it is. Also false with a Python error set.
@@ -105,10 +118,8 @@ class Scratch final : public WorkspaceLender {
   std::unique_ptr<DLManagedTensorVersioned, GiveBack> tensor_;
 };
 
-using Operation = int (*)(void*, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result);
-
-/// An operation's arguments, which point into Python's objects. A member that gives false declines
-/// the call, or has set a Python error.
+/// An operation's arguments, which point into Python's objects. A member that gives false or null
+/// declines the call, or has set a Python error.
 class TorchCall {
  public:
   bool add_arrays(PyObject* arrays) {
@@ -119,33 +130,35 @@ class TorchCall {
     return true;
   }
 
-  /// A new tuple of `given`, which have been added, and of what the later `makers` make. Or null.
-  PyObject* add_results(PyObject* given, PyObject* makers) {
-    const std::ptrdiff_t given_count = PyTuple_Size(given);
+  /// Follows the inputs. Gives a new tuple of all results, which starts with `out` if it is given.
+  PyObject* make_results(PyObject* operation, PyObject* first, PyObject* out, PyObject* width) {
+    if (first == kNone || (out != kNone && !is_ordinary(out))) return nullptr;
+    const Reference recipe = find_recipe(operation, first, width);
+    if (!recipe || recipe.get() == kNone) return nullptr;
+    choose(PyTuple_GetItem(recipe.get(), 0));
+    PyObject* makers = PyTuple_GetItem(recipe.get(), 1);
     const std::ptrdiff_t count = PyTuple_Size(makers);
-    if (count <= given_count) return Py_NewRef(given);
-    PyObject* results = PyTuple_New(count);
-    for (std::ptrdiff_t i = 0; results != nullptr && i < count; ++i) {
-      PyObject* item = PyTuple_GetItem(i < given_count ? given : makers, i);
-      item = i < given_count || item == kNone ? Py_NewRef(item) : PyObject_CallNoArgs(item);
-      PyTuple_SetItem(results, i, item);
-      if (item == nullptr || (i >= given_count && !add_array(item))) {
-        Py_DecRef(results);
-        return nullptr;
-      }
+    Reference results(PyTuple_New(count));
+    for (std::ptrdiff_t i = 0; results && i < count; ++i) {
+      PyObject* maker = PyTuple_GetItem(makers, i);
+      PyObject* result = i == 0 && out != kNone ? Py_NewRef(out)
+                         : maker == kNone       ? Py_NewRef(kNone)
+                                                : PyObject_CallNoArgs(maker);
+      PyTuple_SetItem(results.get(), i, result);
+      if (result == nullptr || !add_array(result)) return nullptr;
     }
-    return results;
+    return results.release();
   }
 
-  bool add_scalars(PyObject* scalars) {
-    for (std::ptrdiff_t i = 0, size = PyTuple_Size(scalars); i < size; ++i) {
-      if (!add_scalar(PyTuple_GetItem(scalars, i))) return false;
-    }
-    return true;
+  void choose(PyObject* address) {
+    function_ = reinterpret_cast<Function>(PyLong_AsVoidPtr(address));
   }
 
   /// Runs without the GIL, on the current stream of the first card that holds an array.
-  bool run(Operation operation, bool on_current_card) {
+  bool run(PyObject* scalars, PyObject* out) {
+    for (std::ptrdiff_t i = 0, size = PyTuple_Size(scalars); i < size; ++i) {
+      if (!add_scalar(PyTuple_GetItem(scalars, i))) return false;
+    }
     void* stream = nullptr;
     if (device_.device_type == kDLCUDA &&
         torch.exchange->current_work_stream(kDLCUDA, device_.device_id, &stream) != 0) {
@@ -156,19 +169,41 @@ class TorchCall {
     int status = 0;
     PyThreadState* thread = PyEval_SaveThread();
     {
-      Scratch scratch(device_, on_current_card);
+      Scratch scratch(device_, on_current_card_);
       values_[1] = pointer(kTVMFFIOpaquePtr, static_cast<WorkspaceLender*>(&scratch));
-      status = operation(nullptr, values_.data(), count_, &missing_bytes);
+      status = function_(nullptr, values_.data(), count_, &missing_bytes);
     }
     PyEval_RestoreThread(thread);
     if (status != 0) PyObject_CallNoArgs(torch.raise_pending);
-    return status == 0 && missing_bytes.v_int64 == 0;
+    if (status != 0 || missing_bytes.v_int64 != 0) return false;
+    return out == kNone ||
+           identity(PyObject_CallFunctionObjArgs(torch.mark_modified, out, nullptr)) != nullptr;
   }
 
  private:
+  using Function = int (*)(void*, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result);
+
   /// After the stream and the workspace.
   static constexpr int kFirstInput = 2;
   static constexpr int kMaxValues = 128;
+
+  /// Its makers bypass dispatch modes, and serve only the CPU and the current card.
+  Reference find_recipe(PyObject* operation, PyObject* first, PyObject* width) {
+    const DLTensor& tensor = tensors_[kFirstInput];
+    on_current_card_ =
+        tensor.device.device_type == kDLCUDA && gives(torch.current_card, tensor.device.device_id);
+    if (!on_current_card_ && tensor.device.device_type != kDLCPU) return nullptr;
+    if (identity(PyObject_Type(width)) != &PyLong_Type || !gives(torch.count_modes, 0)) {
+      return nullptr;
+    }
+    const Reference dtype(PyObject_GetAttr(first, torch.dtype_name));
+    const Reference shape(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(tensor.shape),
+                                                    tensor.ndim * sizeof(*tensor.shape)));
+    if (!dtype || !shape) return nullptr;
+    return Reference(PyObject_CallFunctionObjArgs(torch.recipe, operation,
+                                                  on_current_card_ ? kTrue : kFalse, dtype.get(),
+                                                  shape.get(), width, nullptr));
+  }
 
   static TVMFFIAny pointer(TVMFFITypeIndex type, const void* address) {
     TVMFFIAny value{};
@@ -213,29 +248,40 @@ class TorchCall {
     return text != nullptr && add(pointer(kTVMFFIRawStr, text));
   }
 
+  Function function_ = nullptr;
   DLDevice device_{kDLCPU, 0};
+  /// Known only where results were made.
+  bool on_current_card_ = false;
   int count_ = kFirstInput;
   std::array<TVMFFIAny, kMaxValues> values_;
   std::array<DLTensor, kMaxValues> tensors_;
 };
 
-/// `torch_kind._call_directly`, which says what it takes.
+PyObject* declined() { return PyErr_Occurred() != nullptr ? nullptr : Py_NewRef(kNone); }
+
+/// Takes (operation, inputs, out, width, scalars), and gives the results or None.
 PyObject* call_directly(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t /*count*/) {
-  const auto operation = reinterpret_cast<Operation>(PyLong_AsVoidPtr(arguments[0]));
   PyObject* inputs = arguments[1];
-  PyObject* given = arguments[2];
-  PyObject* makers = arguments[3];
-  PyObject* scalars = arguments[4];
-  const bool on_current_card = PyTuple_Size(makers) > 0;  // They serve no other.
+  PyObject* out = arguments[2];
   TorchCall call;
-  if (torch.exchange != nullptr && call.add_arrays(inputs) && call.add_arrays(given)) {
-    PyObject* results = call.add_results(given, makers);
-    if (results != nullptr && call.add_scalars(scalars) && call.run(operation, on_current_card)) {
-      return results;
-    }
-    Py_DecRef(results);
-  }
-  return PyErr_Occurred() != nullptr ? nullptr : Py_NewRef(kNone);
+  if (torch.exchange == nullptr || !call.add_arrays(inputs)) return declined();
+  PyObject* results =
+      call.make_results(arguments[0], PyTuple_GetItem(inputs, 0), out, arguments[3]);
+  if (results != nullptr && call.run(arguments[4], out)) return results;
+  Py_DecRef(results);
+  return declined();
+}
+
+/// Takes (the operation's address, inputs, results, scalars), and gives True or None.
+PyObject* run_directly(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t /*count*/) {
+  PyObject* results = arguments[2];
+  // The only result that a caller can give.
+  PyObject* out = PyTuple_Size(results) > 0 ? PyTuple_GetItem(results, 0) : kNone;
+  TorchCall call;
+  call.choose(arguments[0]);
+  const bool ran = torch.exchange != nullptr && call.add_arrays(arguments[1]) &&
+                   call.add_arrays(results) && call.run(arguments[3], out);
+  return ran ? Py_NewRef(kTrue) : declined();
 }
 
 const DLPackExchangeAPI* usable_exchange(PyObject* capsule) {
@@ -255,19 +301,25 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_raise_pending(void*, const TVMFFIAny
   return -1;
 }
 
-/// For ctypes, with the GIL.
-extern "C" TVM_FFI_DLL_EXPORT PyObject* sparsetile_make_torch_call(
-    PyObject* exchange, PyObject* tensor_type, PyObject* parameter_type, PyObject* is_neg,
-    PyObject* is_grad_enabled, PyObject* raise_pending) {
-  static PyMethodDef definition{"call_directly", call_directly, PyMethodDef::kFastCall, nullptr};
-  torch = {usable_exchange(exchange),
-           Py_NewRef(tensor_type),
-           Py_NewRef(parameter_type),
-           Py_NewRef(is_neg),
-           Py_NewRef(is_grad_enabled),
-           Py_NewRef(raise_pending),
-           PyUnicode_InternFromString("requires_grad")};
-  return PyCFunction_NewEx(&definition, nullptr, nullptr);
+/// For ctypes, with the GIL: gives the two functions for a dictionary of `Torch`'s members.
+extern "C" TVM_FFI_DLL_EXPORT PyObject* sparsetile_torch_functions(PyObject* parts) {
+  static PyMethodDef call{"call_directly", call_directly, PyMethodDef::kFastCall, nullptr};
+  static PyMethodDef run{"run_directly", run_directly, PyMethodDef::kFastCall, nullptr};
+  const auto part = [&](const char* name) { return PyMapping_GetItemString(parts, name); };
+  torch = {.exchange = usable_exchange(part("exchange")),
+           .tensor_type = part("tensor_type"),
+           .parameter_type = part("parameter_type"),
+           .is_neg = part("is_neg"),
+           .is_grad_enabled = part("is_grad_enabled"),
+           .count_modes = part("count_modes"),
+           .current_card = part("current_card"),
+           .mark_modified = part("mark_modified"),
+           .recipe = part("recipe"),
+           .raise_pending = part("raise_pending"),
+           .requires_grad_name = PyUnicode_InternFromString("requires_grad"),
+           .dtype_name = PyUnicode_InternFromString("dtype")};
+  return Py_BuildValue("NN", PyCFunction_NewEx(&call, nullptr, nullptr),
+                       PyCFunction_NewEx(&run, nullptr, nullptr));
 }
 
 }  // namespace sparsetile::python

@@ -23,28 +23,8 @@ NO_GRADIENTS = (
 _Makers: TypeAlias = tuple[Callable[[], Array] | None, ...]
 
 _TYPES = {name: getattr(torch, name) for name in get_args(TypeName)}
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _mark_modified = torch.autograd.graph.increment_version
-_count_modes = torch._C._len_torch_dispatch_stack
 _binding = ctypes.PyDLL(PATH)
-
-
-def _make_direct_call() -> Any:
-    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    parts = exchange, *_ORDINARY, torch.Tensor.is_neg, torch.is_grad_enabled, library.raise_pending
-    make = _binding.sparsetile_make_torch_call
-    make.restype = ctypes.py_object
-    return make(*map(ctypes.py_object, parts))
-
-
-# The short way, in which the binding asks PyTorch for the stream and the workspace. It takes an
-# operation's address, its inputs, its first results, makers for the rest, and its scalars, and
-# gives all the results. It gives None, having done nothing, for a subclass, a negated view, a
-# tensor that needs a gradient or is not exported, and for lack of scratch. The long way serves
-# those, or says why not.
-_call_directly: Callable[[int, Arrays, Arrays, _Makers, Scalars], Arrays | None] = (
-    _make_direct_call()
-)
 
 
 @cache
@@ -54,26 +34,49 @@ def _address(name: str) -> int:
 
 @lru_cache(maxsize=1024)
 def _recipe(
-    operation: Operation, device: Any, dtype: Any, shape: Shape, width: int
-) -> tuple[int, int | None, _Makers]:
-    """The operation's address, the card, and the makers if any, for a first input of this sort.
+    operation: Operation, on_card: bool, dtype: Any, shape: bytes, width: int
+) -> tuple[int, _Makers] | None:
+    """The operation's address and its results, for a first input of this sort.
 
     Results come from the allocator of Inductor's generated code, which takes a third of the time
     of `new_empty`, as it skips the dispatcher.
     """
-    allocator = f"_empty_strided_{device.type}" if device.type in ("cpu", "cuda") else ""
-    makers: _Makers = ()
-    if allocate := getattr(torch._C._dynamo.guards, allocator, None):
-        makers = tuple(
-            partial(allocate, sizes, _row_major(sizes), _TYPES[name] if name else dtype)
-            for sizes, name in operation.layouts(tuple(map(int, shape)), width)
-        )
-        makers += (None,) * (len(operation.result_names) - len(makers))
-    return _address(operation.name), device.index if device.type == "cuda" else None, makers
+    allocator = "_empty_strided_cuda" if on_card else "_empty_strided_cpu"
+    allocate = getattr(torch._C._dynamo.guards, allocator, None)
+    if allocate is None:
+        return None
+    makers = [
+        partial(allocate, sizes, _row_major(sizes), _TYPES[name] if name else dtype)
+        for sizes, name in operation.layouts(tuple(memoryview(shape).cast("q")), width)
+    ]
+    absent = [None] * (len(operation.result_names) - len(makers))
+    return _address(operation.name), (*makers, *absent)
 
 
 def _row_major(shape: Shape) -> Shape:
     return tuple(prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _direct_functions() -> tuple[Callable[..., Arrays | None], Callable[..., bool | None]]:
+    """The short ways of `call` and `run`, from torch_call.cpp. They give None to decline."""
+    parts = {
+        "exchange": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        "tensor_type": torch.Tensor,
+        "parameter_type": torch.nn.Parameter,
+        "is_neg": torch.Tensor.is_neg,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "count_modes": torch._C._len_torch_dispatch_stack,
+        "current_card": getattr(torch._C, "_cuda_getDevice", None),
+        "mark_modified": _mark_modified,
+        "recipe": _recipe,
+        "raise_pending": library.raise_pending,
+    }
+    _binding.sparsetile_torch_functions.restype = ctypes.py_object
+    call, run = _binding.sparsetile_torch_functions(ctypes.py_object(parts))
+    return call, run
+
+
+_call_directly, _run_directly = _direct_functions()
 
 
 def _holds_no_data(array: Array) -> bool:
@@ -126,25 +129,12 @@ class TorchKind(Kind):
     def call(
         self, operation: Operation, inputs: Arrays, out: Array | None, width: int, scalars: Scalars
     ) -> tuple[Any, ...]:
-        first: Array = inputs[0]
-        if type(first) in _ORDINARY and not _count_modes():
-            address, card, makers = _recipe(
-                operation, first.device, first.dtype, first.shape, width
-            )
-            if makers and (card is None or card == torch._C._cuda_getDevice()):
-                given = () if out is None else (out,)
-                if results := _call_directly(address, inputs, given, makers, scalars):
-                    if given:
-                        _mark_modified(out)
-                    return results
-        return super().call(operation, inputs, out, width, scalars)
+        results = _call_directly(operation, inputs, out, width, scalars)
+        return results or super().call(operation, inputs, out, width, scalars)
 
     def run(self, operation: Operation, inputs: Arrays, results: Arrays, scalars: Scalars) -> None:
-        if _call_directly(_address(operation.name), inputs, results, (), scalars) is not None:
-            if results and results[0] is not None:  # The only result that a caller can give.
-                _mark_modified(results[0])
+        if _run_directly(_address(operation.name), inputs, results, scalars):
             return
-
         if any(map(_holds_no_data, inputs + results)):
             from sparsetile._arrays.torch_ops import KIND as TRACED
 
