@@ -1,5 +1,6 @@
 #include "sparsetile/mla.h"
 
+#include <utility>
 #include <vector>
 
 #include "pages.h"
@@ -26,6 +27,13 @@ void repeat_for_each_query(std::optional<Tensor>& lengths, const Tensor& q) {
   lengths->strides = {lengths->strides[0], 0};
 }
 
+/// Likewise, its `lse` is [B, H, S].
+void put_heads_last(Tensor& lse) {
+  if (lse.rank() != 3) return;
+  std::swap(lse.shape[1], lse.shape[2]);
+  std::swap(lse.strides[1], lse.strides[2]);
+}
+
 TVMFFIAny call_sparse_mla(Arguments& arguments) {
   Queue queue(arguments);
   SparseMlaOptions options;
@@ -41,13 +49,14 @@ TVMFFIAny call_sparse_mla(Arguments& arguments) {
   const std::optional<Tensor> extra_indices = arguments.optional_tensor({"extra.indices"});
   std::optional<Tensor> extra_lengths = arguments.optional_tensor({"extra.lengths"});
   const std::optional<Tensor> extra_table = arguments.optional_tensor({"extra.block_table"});
-  const SparseMlaResult result{arguments.tensor({"out"}), arguments.tensor({"lse"}),
-                               arguments.optional_tensor({"max_logits"})};
+  SparseMlaResult result{arguments.tensor({"out"}), arguments.tensor({"lse"}),
+                         arguments.optional_tensor({"max_logits"})};
 
   read_common_scalars(arguments, options);
   if (options.lse_convention == LseConvention::kFlashMla) {
     repeat_for_each_query(options.lengths, q);
     repeat_for_each_query(extra_lengths, q);
+    if (!result.max_logits) put_heads_last(result.lse);
   }
   if (!arguments.skip_none()) options.q_offset = arguments.integer("q_offset");
   options.kv_stride = arguments.integer("kv_stride");
@@ -75,8 +84,9 @@ TVMFFIAny call_dense_mla(Arguments& arguments) {
   const Tensor lengths = arguments.tensor({"kv_lengths"});
   options.sink = arguments.optional_tensor({"sink"});
   options.q_starts = arguments.optional_tensor({"q_starts"});
-  const DenseMlaResult result{arguments.tensor({"out"}), arguments.tensor({"lse"})};
+  DenseMlaResult result{arguments.tensor({"out"}), arguments.tensor({"lse"})};
   read_common_scalars(arguments, options);
+  if (options.lse_convention == LseConvention::kFlashMla) put_heads_last(result.lse);
   const Pages pages = next_pages(arguments, data);
 
   return queue.run([&](const Context& context) {

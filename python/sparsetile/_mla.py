@@ -18,6 +18,11 @@ def _layouts(shape: Shape, value_dim: int) -> Layouts:
     return state_layouts(shape, value_dim if shape and 0 < value_dim <= shape[-1] else 0)
 
 
+def _flash_decode_layouts(shape: Shape, value_dim: int) -> Layouts:
+    batch, queries, heads, _ = shape
+    return _layouts(shape, value_dim)[0], ((batch, heads, queries), "float32")
+
+
 SPARSE_MLA = Operation(
     "sparse_mla", lambda i: _SPARSE_INPUTS[i], ("out", "lse", "max_logits"), layouts=_layouts
 )
@@ -25,6 +30,8 @@ _WITH_MAX_LOGITS = replace(
     SPARSE_MLA, layouts=lambda shape, width: (*_layouts(shape, width), (shape[:-1], "float32"))
 )
 DENSE_MLA = Operation("dense_mla", lambda i: _DENSE_INPUTS[i], ("out", "lse"), layouts=_layouts)
+_FLASH_SPARSE = replace(SPARSE_MLA, layouts=_flash_decode_layouts)
+_FLASH_DENSE = replace(DENSE_MLA, layouts=_flash_decode_layouts)
 
 
 class Source:
@@ -143,7 +150,10 @@ def attend(
     flash_mla: bool = False,
     with_max_logits: bool = False,
 ) -> tuple[Array, Array, Array | None]:
-    """Gives `(out, lse, max_logits)`. `flash_mla` asks for its `lse`, and takes its `lengths`."""
+    """Gives `(out, lse, max_logits)`. `flash_mla` asks for its `lse`, and takes its `lengths`.
+
+    Without `max_logits` that is its decode, whose `lse` is `[B, H, S]`.
+    """
     name = "sparse_mla"
     value_dim = integer(name, "value_dim", value_dim)
     q_offsets = None
@@ -174,7 +184,7 @@ def attend(
         extra_stride, extra_format, extra_page_size,
     )  # fmt: skip
 
-    operation = _WITH_MAX_LOGITS if with_max_logits else SPARSE_MLA
+    operation = _WITH_MAX_LOGITS if with_max_logits else _FLASH_SPARSE if flash_mla else SPARSE_MLA
     return first_kind(operation, q).call(operation, inputs, out, value_dim, scalars)
 
 
@@ -192,7 +202,7 @@ def attend_dense(
     batch_invariant: bool = False,
     flash_mla: bool = False,
 ) -> tuple[Array, Array]:
-    """`dense_mla`. `flash_mla` asks for its `lse`."""
+    """`dense_mla`. `flash_mla` asks for its `lse`, which is `[B, H, S]`."""
     name = "dense_mla"
     if not isinstance(pages, Pages):
         raise wrong_type(name, "pages", pages, "a sparsetile.Pages")
@@ -207,4 +217,5 @@ def attend_dense(
         pages.page_size,
     )
     inputs = (q, pages.data, block_table, kv_lengths, sink, q_starts)
-    return first_kind(DENSE_MLA, q).call(DENSE_MLA, inputs, out, value_dim, scalars)
+    operation = _FLASH_DENSE if flash_mla else DENSE_MLA
+    return first_kind(operation, q).call(operation, inputs, out, value_dim, scalars)

@@ -95,20 +95,18 @@ def flash_mla_with_kvcache(
         raise InvalidArgument(f"{_DECODE}: extra_k_cache is missing, expected it with its lists")
 
     if indices is not None:
-        out, lse, _ = attend(
+        return attend(
             q, pages, indices, softmax_scale, head_dim_v, topk_length, attn_sink, out, extra,
             causal, flash_mla=True,
-        )  # fmt: skip
-    elif extra is not None or topk_length is not None:
+        )[:2]  # fmt: skip
+    if extra is not None or topk_length is not None:
         raise InvalidArgument(
             f"{_DECODE}: indices is missing, expected it with topk_length or extra_k_cache"
         )
-    else:
-        out, lse = attend_dense(
-            q, pages, block_table, cache_seqlens, softmax_scale, head_dim_v, causal, attn_sink, out,
-            flash_mla=True,
-        )  # fmt: skip
-    return out, lse.swapaxes(1, 2)
+    return attend_dense(
+        q, pages, block_table, cache_seqlens, softmax_scale, head_dim_v, causal, attn_sink, out,
+        flash_mla=True,
+    )  # fmt: skip
 
 
 def flash_mla_sparse_fwd(
