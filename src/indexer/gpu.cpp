@@ -1,8 +1,6 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/arithmetic.h"
-#include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "gpu/view.h"
@@ -10,9 +8,6 @@
 
 namespace sparsetile::indexer {
 namespace {
-
-/// The kernel multiplies a column by its stride in bytes with one 32-bit instruction.
-constexpr std::int64_t kMaxScoreStride = (1 << 29) - 1;
 
 /// The last four dimensions of `tensor`.
 Vectors vectors_of(const Tensor& tensor) {
@@ -94,9 +89,9 @@ void for_each_run(const Rows& all, int most_rows, const Launch& launch) {
 
 class ScoreLauncher {
  public:
-  ScoreLauncher(std::string_view operation, const Scoring& scoring)
+  ScoreLauncher(const Variant& variant, const Scoring& scoring)
       : facts_(gpu::device_facts(scoring.q.device.index)),
-        variant_(variant_for(operation, scoring)),
+        variant_(variant),
         kernel_(gpu::load_kernel(scoring_kernel(variant_, facts_), scoring.q.device.index)),
         params_{.keys = keys_of(scoring, facts_),
                 .q = vectors_of(scoring.q),
@@ -170,37 +165,13 @@ class SelectLauncher {
   const gpu::Kernel& kernel_;
 };
 
-template <class Problem>
-SelectionPlan plan_for(const Problem& problem) {
-  return make_plan(problem, gpu::device_facts(problem.picks.device.index));
-}
-
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const ScoresProblem& problem) {
-  gpu::device_facts(problem.scores.device.index);  // Refuses a card that is absent.
-  variant_for("index_scores", problem.scoring);
-  const std::int64_t stride = gpu::make_view<3>(problem.scores).strides[2];
-  if (std::abs(stride) > kMaxScoreStride) {
-    fail<Unsupported>("index_scores", "scores has columns {} apart, expected at most {} on the GPU",
-                      stride, kMaxScoreStride);
-  }
-  return 0;
-}
-
-std::size_t gpu_workspace_bytes(const TopKProblem& problem) {
-  return plan_for(problem).workspace_bytes;
-}
-
-std::size_t gpu_workspace_bytes(const SelectProblem& problem) {
-  return plan_for(problem).workspace_bytes;
-}
-
-void run_on_gpu(const ScoresProblem& problem, const Context& context) {
+void run_on_gpu(const ScoresProblem& problem, const GpuPlan& plan, const Context& context) {
   const Scoring& scoring = problem.scoring;
   const int device = problem.scores.device.index;
   const gpu::DeviceScope scope(device);
-  ScoreLauncher scorer("index_scores", scoring);
+  ScoreLauncher scorer(plan.variant, scoring);
   const Rows all = all_rows(problem.scores, scoring.columns(), scoring.windows, scoring.q_starts);
   const Scores scores{gpu::make_view<3>(problem.scores), 0};
   if (problem.fill_outside &&
@@ -214,13 +185,12 @@ void run_on_gpu(const ScoresProblem& problem, const Context& context) {
                [&](const Rows& rows) { scorer.launch(rows, scores, nullptr, context.stream); });
 }
 
-void run_on_gpu(const TopKProblem& problem, const Context& context) {
-  const SelectionPlan plan = plan_for(problem);
+void run_on_gpu(const TopKProblem& problem, const GpuPlan& plan, const Context& context) {
   const gpu::DeviceScope scope(problem.picks.device.index);
   const Tensor& scores = problem.scores;
   const bool packed =
       scores.dtype == DType::kFloat32 && (scores.strides[2] == 1 || scores.shape[2] <= 1);
-  const SelectLauncher selector(plan, problem.picks, packed, context);
+  const SelectLauncher selector(plan.selection, problem.picks, packed, context);
   const Rows all = all_rows(problem.picks, scores.shape[2], problem.windows, std::nullopt);
   if (selector.meetings() != nullptr) {
     gpu::zero_words(selector.meetings(), all.count * sizeof(Meeting) / 4, context.stream);
@@ -228,17 +198,17 @@ void run_on_gpu(const TopKProblem& problem, const Context& context) {
   selector.launch(all, {gpu::make_view<3>(scores), 0}, false);
 }
 
-void run_on_gpu(const SelectProblem& problem, const Context& context) {
+void run_on_gpu(const SelectProblem& problem, const GpuPlan& plan, const Context& context) {
   const Scoring& scoring = problem.scoring;
-  const SelectionPlan plan = plan_for(problem);
+  const std::int64_t pitch = plan.selection.pitch;
   const gpu::DeviceScope scope(problem.picks.device.index);
-  ScoreLauncher scorer("select_tokens", scoring);
-  const SelectLauncher selector(plan, problem.picks, true, context);
+  ScoreLauncher scorer(plan.variant, scoring);
+  const SelectLauncher selector(plan.selection, problem.picks, true, context);
   const device::View<3> scratch{
-      context.workspace, {scoring.queries() * plan.pitch, plan.pitch, 1}, device::Scalar::kFloat32};
+      context.workspace, {scoring.queries() * pitch, pitch, 1}, device::Scalar::kFloat32};
   const Rows all = all_rows(problem.picks, scoring.columns(), scoring.windows, scoring.q_starts);
-  for_each_run(all, plan.launch_rows, [&](const Rows& rows) {
-    const Scores scores{scratch, -rows.first * plan.pitch};
+  for_each_run(all, plan.selection.launch_rows, [&](const Rows& rows) {
+    const Scores scores{scratch, -rows.first * pitch};
     scorer.launch(rows, scores, selector.meetings(), context.stream);
     selector.launch(rows, scores, true);
   });

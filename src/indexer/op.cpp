@@ -7,6 +7,7 @@
 #include "core/workspace.h"
 #include "gpu/memory.h"
 #include "indexer/arguments.h"
+#include "indexer/plan.h"
 
 namespace sparsetile {
 namespace {
@@ -19,29 +20,34 @@ constexpr Checks kSelectCheck("select_tokens");
 
 bool on_cpu(const Tensor& result) { return result.device.type == DeviceType::kCpu; }
 
+/// Empty for a call that launches no kernel.
+template <class Problem>
+indexer::GpuPlan plan_for(const Problem& problem, const Tensor& result) {
+  if (on_cpu(result) || element_count(result.shape) == 0) return {};
+  return indexer::make_plan(problem, gpu::device_facts(result.device.index));
+}
+
 template <class Problem>
 std::size_t workspace_bytes(const Problem& problem, const Tensor& result) {
-  if (on_cpu(result) || element_count(result.shape) == 0) return 0;
-  return indexer::gpu_workspace_bytes(problem);
+  return plan_for(problem, result).selection.workspace_bytes;
 }
 
-template <class Problem>
-void run(const Problem& problem, const Tensor& result, const Context& context) {
-  on_cpu(result) ? indexer::run_on_cpu(problem) : indexer::run_on_gpu(problem, context);
-}
-
-/// Makes the checks that come last, and then calls `work(context)` if there is anything to do.
+/// Makes the checks that come last, and then calls `work(run)` if there is anything to do. `run`
+/// takes any problem of the same shape as `problem`.
 template <class Inputs, class Problem, class Work>
 void check_then(const Checks& check, const Inputs& in, const Problem& problem,
                 const Argument& result, const Context& context, const Work& work) {
   check.memory(in.all(), {&result, 1});
   if (element_count(result->shape) == 0) return;
+  const indexer::GpuPlan plan = plan_for(problem, *result.tensor);
   const std::optional<Context> ready =
-      with_workspace(check, context, workspace_bytes(problem, *result.tensor));
+      with_workspace(check, context, plan.selection.workspace_bytes);
   if (!ready) return;
   const bool checking = checks_values();
   if (checking) in.check_values(context.stream);
-  work(*ready);
+  work([&](const Problem& part) {
+    on_cpu(*result.tensor) ? indexer::run_on_cpu(part) : indexer::run_on_gpu(part, plan, *ready);
+  });
   if (checking && !on_cpu(*result.tensor)) gpu::synchronize(result->device.index, context.stream);
 }
 
@@ -125,7 +131,7 @@ void index_scores(const Tensor& q, const IndexKeys& k, const Tensor& weights, co
   const ScoringInputs in(kScoresCheck, q, k, weights, options);
   const indexer::ScoresProblem problem = scores_problem(in, scores, options);
   check_then(kScoresCheck, in, problem, {"scores", &scores}, context,
-             [&](const Context& ready) { run(problem, scores, ready); });
+             [&](const auto& run) { run(problem); });
 }
 
 void top_k(const Tensor& scores, std::int64_t k, const Tensor& picks, const TopKOptions& options,
@@ -133,10 +139,10 @@ void top_k(const Tensor& scores, std::int64_t k, const Tensor& picks, const TopK
   const TopKInputs in(scores, k, options);
   in.check_picks({"picks", &picks});
   const indexer::TopKProblem first = in.problem(picks, 0);
-  check_then(kTopKCheck, in, first, {"picks", &picks}, context, [&](const Context& ready) {
-    run(first, picks, ready);
+  check_then(kTopKCheck, in, first, {"picks", &picks}, context, [&](const auto& run) {
+    run(first);
     for (std::int64_t number = 1; number < in.problems(); ++number) {
-      run(in.problem(picks, number), picks, ready);
+      run(in.problem(picks, number));
     }
   });
 }
@@ -146,7 +152,7 @@ void select_tokens(const Tensor& q, const IndexKeys& k, const Tensor& weights, s
   const ScoringInputs in(kSelectCheck, q, k, weights, options);
   const indexer::SelectProblem problem = select_problem(in, top_k, picks);
   check_then(kSelectCheck, in, problem, {"picks", &picks}, context,
-             [&](const Context& ready) { run(problem, picks, ready); });
+             [&](const auto& run) { run(problem); });
 }
 
 Dims index_scores_shape(const Tensor& q, const IndexKeys& k, const Tensor& weights,

@@ -3,16 +3,21 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstdlib>
+#include <string_view>
 
 #include "core/arithmetic.h"
 #include "core/errors.h"
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
+#include "gpu/view.h"
 
 namespace sparsetile::indexer {
 namespace {
 
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
+/// The kernel multiplies a column by its stride in bytes with one 32-bit instruction.
+constexpr std::int64_t kMaxScoreStride = (1 << 29) - 1;
 constexpr std::size_t kWorkspaceAlignment = 256;
 
 constexpr int kColumnsPerSample = 64;
@@ -90,8 +95,6 @@ SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std
   return plan;
 }
 
-}  // namespace
-
 Variant variant_for(std::string_view operation, const Scoring& scoring) {
   const DType dtype = scoring.q.dtype;
   if (dtype == DType::kFloat32) {
@@ -109,6 +112,8 @@ Variant variant_for(std::string_view operation, const Scoring& scoring) {
   return {dtype, static_cast<int>(std::bit_ceil(ceil_div(bytes, unsigned{device::kSlabRowBytes}))),
           static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
 }
+
+}  // namespace
 
 int scoring_rows(const gpu::DeviceFacts& facts) {
   return facts.is_hopper() ? kHopperLaunchRows : kPortableLaunchRows;
@@ -138,15 +143,26 @@ int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts) {
   return rows >= kMinBoxRows && gpu::fits_tensor_map(key_tensor(scoring)) ? rows : 0;
 }
 
-SelectionPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts) {
-  const std::int64_t rows = problem.scores.shape[0] * problem.scores.shape[1];
-  check_count("top_k", "rows", rows);
-  return plan_selection(rows, problem.scores.shape[2], problem.picks.shape[2], 0, facts);
+GpuPlan make_plan(const ScoresProblem& problem, const gpu::DeviceFacts& /*facts*/) {
+  const Variant variant = variant_for("index_scores", problem.scoring);
+  const std::int64_t stride = gpu::make_view<3>(problem.scores).strides[2];
+  if (std::abs(stride) > kMaxScoreStride) {
+    fail<Unsupported>("index_scores", "scores has columns {} apart, expected at most {} on the GPU",
+                      stride, kMaxScoreStride);
+  }
+  return {.variant = variant};
 }
 
-SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
+GpuPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts) {
+  const std::int64_t rows = problem.scores.shape[0] * problem.scores.shape[1];
+  check_count("top_k", "rows", rows);
+  return {.selection =
+              plan_selection(rows, problem.scores.shape[2], problem.picks.shape[2], 0, facts)};
+}
+
+GpuPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
   const Scoring& scoring = problem.scoring;
-  variant_for("select_tokens", scoring);
+  const Variant variant = variant_for("select_tokens", scoring);
   const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
   const std::size_t row_bytes = pitch * sizeof(float);
   const bool may_share = kMaxScratchBytes / row_bytes <= 2 * kMaxSharedRows;
@@ -154,7 +170,8 @@ SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& fa
       scoring_rows(facts),
       static_cast<std::int64_t>((kMaxScratchBytes - (may_share ? kListBytes : 0)) / row_bytes));
   const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
-  return plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);
+  return {variant,
+          plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts)};
 }
 
 }  // namespace sparsetile::indexer

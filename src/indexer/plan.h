@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "gpu/launch.h"
@@ -23,9 +22,6 @@ struct Variant {
 
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
-
-/// Throws Unsupported for inputs past the GPU's limits.
-Variant variant_for(std::string_view operation, const Scoring& scoring);
 
 /// The most rows of one scoring launch.
 int scoring_rows(const gpu::DeviceFacts& facts);
@@ -60,9 +56,16 @@ struct SelectionPlan {
   std::size_t workspace_bytes = 0;
 };
 
-// Both throw Unsupported for a call past the GPU's limits.
-SelectionPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts);
-SelectionPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts);
+/// An operation leaves the part that it lacks as it is.
+struct GpuPlan {
+  Variant variant{};
+  SelectionPlan selection{};
+};
+
+// Each throws Unsupported for a call past the GPU's limits.
+GpuPlan make_plan(const ScoresProblem& problem, const gpu::DeviceFacts& facts);
+GpuPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts);
+GpuPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts);
 
 const gpu::KernelSpec& scoring_kernel(const Variant& variant, const gpu::DeviceFacts& facts);
 const gpu::KernelSpec& filling_kernel();

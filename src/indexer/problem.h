@@ -67,12 +67,9 @@ void run_on_cpu(const ScoresProblem& problem);
 void run_on_cpu(const TopKProblem& problem);
 void run_on_cpu(const SelectProblem& problem);
 
-void run_on_gpu(const ScoresProblem& problem, const Context& context);
-void run_on_gpu(const TopKProblem& problem, const Context& context);
-void run_on_gpu(const SelectProblem& problem, const Context& context);
-
-std::size_t gpu_workspace_bytes(const ScoresProblem& problem);
-std::size_t gpu_workspace_bytes(const TopKProblem& problem);
-std::size_t gpu_workspace_bytes(const SelectProblem& problem);
+struct GpuPlan;
+void run_on_gpu(const ScoresProblem& problem, const GpuPlan& plan, const Context& context);
+void run_on_gpu(const TopKProblem& problem, const GpuPlan& plan, const Context& context);
+void run_on_gpu(const SelectProblem& problem, const GpuPlan& plan, const Context& context);
 
 }  // namespace sparsetile::indexer
