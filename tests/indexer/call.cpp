@@ -10,7 +10,7 @@
 #include "core/fp8.h"
 #include "core/tensor.h"
 #include "support/accuracy.h"
-#include "support/stream.h"
+#include "support/workspace.h"
 
 namespace sparsetile::test {
 namespace {
@@ -30,16 +30,10 @@ bool in_window(const Array& starts, const Array& ends, std::int64_t row, std::in
          (!is_given(ends) || column < ends.get_integer(row));
 }
 
-template <class Run>
-void run_with_workspace(Device device, std::size_t bytes, Array& result, const Run& run) {
-  gpu::Buffer workspace;
-  if (bytes > 0) {
-    workspace = gpu::Buffer(device.index, bytes);
-    gpu::fill_bytes(device.index, workspace.data(), kPoison, bytes, thread_stream);
-  }
-  run(Context{thread_stream, workspace.data(), bytes});
+void fetch_and_check_bounds(Array& result, const GuardedWorkspace& workspace) {
   result.fetch();
   EXPECT_TRUE(result.is_poison_outside());
+  EXPECT_TRUE(workspace.is_intact());
 }
 
 }  // namespace
@@ -288,30 +282,27 @@ Array unwritten_picks(const Dims& shape, Layout layout) {
 void run_index_scores(const IndexArguments& arguments, Array& scores) {
   const auto& [q, k, weights, options] = arguments;
   const Tensor result = scores.on(q.device);
-  run_with_workspace(q.device, index_scores_workspace_bytes(q, k, weights, result, options), scores,
-                     [&](const Context& context) {
-                       index_scores(arguments.q, arguments.k, arguments.weights, result,
-                                    arguments.options, context);
-                     });
+  const GuardedWorkspace workspace(index_scores_workspace_bytes(q, k, weights, result, options));
+  index_scores(q, k, weights, result, options, workspace.context());
+  fetch_and_check_bounds(scores, workspace);
 }
 
 void run_select_tokens(const IndexArguments& arguments, Array& picks) {
   const auto& [q, k, weights, options] = arguments;
   const Tensor result = picks.on(q.device);
   const std::int64_t count = picks.width();
-  run_with_workspace(q.device, select_tokens_workspace_bytes(q, k, weights, count, result, options),
-                     picks, [&](const Context& context) {
-                       select_tokens(arguments.q, arguments.k, arguments.weights, count, result,
-                                     arguments.options, context);
-                     });
+  const GuardedWorkspace workspace(
+      select_tokens_workspace_bytes(q, k, weights, count, result, options));
+  select_tokens(q, k, weights, count, result, options, workspace.context());
+  fetch_and_check_bounds(picks, workspace);
 }
 
 void run_top_k(const Tensor& scores, const TopKOptions& options, Array& picks) {
   const Tensor result = picks.on(scores.device);
   const std::int64_t count = picks.width();
-  run_with_workspace(
-      scores.device, top_k_workspace_bytes(scores, count, result, options), picks,
-      [&](const Context& context) { top_k(scores, count, result, options, context); });
+  const GuardedWorkspace workspace(top_k_workspace_bytes(scores, count, result, options));
+  top_k(scores, count, result, options, workspace.context());
+  fetch_and_check_bounds(picks, workspace);
 }
 
 testing::AssertionResult are_top_k(const Array& picks, const Array& scores, const Array& starts,
