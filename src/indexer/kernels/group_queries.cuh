@@ -25,19 +25,17 @@ class QueryLoader {
 
   /// Loads `rows` queries from `first` on, and gives the weight of each of this thread's columns.
   ST_DEVICE void load(const Place& first, i32 rows, float (&weights)[Shape::kLaneColumns]) const {
+    sync();
+    // The heads and the weights make one trip to memory. A second would queue behind the keys.
+    start_heads(first, rows);
     const int head = device::thread_in_group() % Shape::kHeads;
     const int query = device::thread_in_group() / Shape::kHeads;
     const float weight =
         query < rows && head < params_.heads
             ? device::load_float(params_.weights, first.batch, first.query + query, head)
             : 0;
-    sync();
-    if (params_.q.access == 16) {
-      copy_heads<16>(first, rows);
-    } else {
-      copy_heads<1>(first, rows);
-    }
     storage_.weights[group_][device::thread_in_group()] = weight * 0.5F;
+    ptx::wait_for_copies();
     if constexpr (Shape::kLinear) {
       sync();
       add_linear_columns(rows);
@@ -77,32 +75,38 @@ class QueryLoader {
     return ptx::widen<device::Half::kFloat16>(static_cast<u16>(ptx::widen_e4m3(number)));
   }
 
-  template <int kAccess>
-  ST_DEVICE void copy_heads(const Place& first, i32 rows) const {
+  /// With `cp.async` where the layout allows it.
+  ST_DEVICE void start_heads(const Place& first, i32 rows) const {
     constexpr int kHeadsAtOnce = device::kGroupThreads / 8;
-    constexpr int kPasses = kGroupHeads / kHeadsAtOnce;
+    constexpr int kPasses = Shape::kColumns / kHeadsAtOnce;
     const Vectors& q = params_.q;
     const int piece = device::thread_in_group() % 8;
     const int first_head = device::thread_in_group() / 8;
     const i64 origin =
         first.batch * q.strides[0] + first.query * q.strides[1] + first_head * q.strides[2];
+    const auto copy = [&](int slab, int pass, bool aligned) {
+      const int query = pass * kHeadsAtOnce / Shape::kHeads;
+      const int ahead = pass * kHeadsAtOnce % Shape::kHeads;
+      const i64 offset = origin + query * q.strides[1] + ahead * q.strides[2];
+      const int byte = slab * device::kSlabRowBytes + piece * device::kPieceBytes;
+      const bool present = query < rows && first_head + ahead < params_.heads && byte < q.bytes;
+      u8* target = storage_.q[group_][slab] +
+                   device::piece_offset(column_of(pass * kHeadsAtOnce + first_head), piece);
+      if (aligned) {
+        ptx::copy_async(ptx::shared_address(target), q.data + offset + byte, present);
+      } else {
+        *reinterpret_cast<device::Words4*>(target) =
+            load_piece<1, Shape::kNumberBytes>(q, offset, byte, present);
+      }
+    };
     ST_NO_UNROLL
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      device::Words4 pieces[kPasses];
-      ST_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int query = pass * kHeadsAtOnce / Shape::kHeads;
-        const int ahead = pass * kHeadsAtOnce % Shape::kHeads;
-        pieces[pass] = load_piece<kAccess, Shape::kNumberBytes>(
-            q, origin + query * q.strides[1] + ahead * q.strides[2],
-            slab * device::kSlabRowBytes + piece * device::kPieceBytes,
-            query < rows && first_head + ahead < params_.heads);
-      }
-      ST_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int column = column_of(pass * kHeadsAtOnce + first_head);
-        *reinterpret_cast<device::Words4*>(storage_.q[group_][slab] +
-                                           device::piece_offset(column, piece)) = pieces[pass];
+      if (q.access == device::kPieceBytes) {
+        ST_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) copy(slab, pass, true);
+      } else {
+        ST_NO_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) copy(slab, pass, false);
       }
     }
   }
