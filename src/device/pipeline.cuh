@@ -21,6 +21,15 @@ class Pipeline {
   ST_DEVICE explicit Pipeline(PipelineBarriers<kCapacity>& barriers)
       : Pipeline(barriers.full, barriers.empty) {}
 
+  /// The same ring, with `change` applied to its addresses.
+  template <class Change>
+  ST_DEVICE Pipeline with_addresses(const Change& change) const {
+    Pipeline ring = *this;
+    ring.full_ = change(full_);
+    ring.empty_ = ring.full_ + (empty_ - full_);
+    return ring;
+  }
+
   /// One thread calls it, before a block-wide barrier.
   ST_DEVICE void init(int full_arrivals, int releasing_warps) const {
     init_full(full_arrivals);

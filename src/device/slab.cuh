@@ -27,6 +27,13 @@ class Operand {
   ST_DEVICE explicit Operand(u32 address)
       : low_(((address & 0x3FFFF) >> 4) | (kPitch >> 4 << 16)) {}
 
+  /// The operand that starts `bytes` later.
+  ST_DEVICE Operand after(u32 bytes) const {
+    Operand later = *this;
+    later.low_ += bytes >> 4;
+    return later;
+  }
+
   /// All rows, summed over the `step`th 16 columns (Major::kK).
   ST_DEVICE u64 columns(int step) const {
     return at(step / kSlabSteps * kPitch + step % kSlabSteps * kStepDepth * 2);

@@ -15,6 +15,15 @@ namespace sparsetile::indexer {
 /// them.
 inline constexpr int kTileCost = 10;
 
+/// As device::uniform, for a value that came from shared memory or is its address. ptxas drops a
+/// plain shuffle of those as needless, and later takes them as divergent all the same. Equal values
+/// stay in different registers if their `salt` differs. Only Hopper's kernel gains by it.
+template <class T>
+ST_DEVICE T agreed(T value, int salt = 0) {
+  if constexpr (!device::kIsHopper) return value;
+  return device::uniform(device::lane_index() == 0 ? value : static_cast<T>(salt));
+}
+
 struct Tile {
   i32 row = 0;
   i32 rows = 0;
@@ -70,8 +79,8 @@ class Schedule {
     const auto share = [&](u32 block) {
       return total / blocks * block + total % blocks * block / blocks;
     };
-    position_ = share(ptx::block_index());
-    end_ = share(ptx::block_index() + 1);
+    position_ = agreed(share(ptx::block_index()));
+    end_ = agreed(share(ptx::block_index() + 1));
   }
 
   /// This block's part of its next tile, or false at the end.
@@ -80,11 +89,12 @@ class Schedule {
       const i32 row = count_up_to(table_.cost_before, rows_, position_) - 1;
       const auto first = static_cast<i32>(table_.cost_before[row] + kTileCost);
       const Tile whole = tile_at(row);
-      const i32 from = most(static_cast<i32>(position_) - first, 0) >> cost_bits(whole);
-      position_ = least(table_.cost_before[row + 1], end_);
-      const i32 to = (static_cast<i32>(position_) - first) >> cost_bits(whole);
+      const i32 from = agreed(most(static_cast<i32>(position_) - first, 0) >> cost_bits(whole));
+      position_ = agreed(least(table_.cost_before[row + 1], end_));
+      const i32 to = agreed((static_cast<i32>(position_) - first) >> cost_bits(whole));
       if (from >= to) continue;
-      tile = {row, whole.rows, whole.first_block + from, whole.first_block + to};
+      const i32 origin = agreed(whole.first_block);
+      tile = {agreed(row), agreed(whole.rows), origin + from, origin + to};
       return true;
     }
     return false;

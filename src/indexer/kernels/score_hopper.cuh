@@ -86,8 +86,19 @@ class Scorer {
       : params_(params),
         storage_(storage),
         group_(group),
-        queries_(device::uniform(ptx::shared_address(storage.q[group]))),
-        epilogue_(params, device::warp_in_group() * device::kWarpRows) {}
+        keys_(agreed(ptx::shared_address(storage.keys))),
+        queries_(device::uniform(agreed(ptx::shared_address(storage.q[group])))),
+        epilogue_(params, device::warp_in_group() * device::kWarpRows) {
+    if constexpr (kHoldsSteps) {
+      ST_UNROLL
+      for (int step = 0; step < kHeldSteps; ++step) {
+        const u64 b = queries_.columns(step % device::kSlabSteps);
+        held_[step] = {agreed(static_cast<u32>(keys_.columns(0) >> 32), 2 * step),
+                       u64{agreed(static_cast<u32>(b >> 32), 2 * step + 1)} << 32 |
+                           agreed(static_cast<u32>(b), step)};
+      }
+    }
+  }
 
   /// Takes `rows` rows from `row` on, all of one sequence.
   ST_DEVICE void take(i32 row, i32 rows) {
@@ -102,15 +113,14 @@ class Scorer {
     ST_NO_UNROLL
     for (; blocks != 0; blocks &= blocks - 1) {
       const int block = Shape::kStageBlocks == 1 ? 0 : ptx::lowest_bit(blocks);
-      const Keys keys(device::uniform(ptx::shared_address(storage_.keys[stage][block])));
-      epilogue_.write(sum_block(keys, 0), block * kBlockKeys);
+      epilogue_.write(sum_block(keys_at(stage, block), 0), block * kBlockKeys);
     }
   }
 
   /// The same for all its blocks, without a branch between them. Each is written before the next is
   /// multiplied: ptxas drops a wgmma whose sums wait longer.
   ST_DEVICE void score_all(u32 stage, i32 first_block) {
-    const Keys keys(device::uniform(ptx::shared_address(storage_.keys[stage])));
+    const Keys keys = keys_at(stage, 0);
     epilogue_.enter_stage(storage_.scales[0], stage * kStageKeys, first_block);
     ST_UNROLL
     for (int block = 0; block < Shape::kStageBlocks; ++block) {
@@ -120,8 +130,21 @@ class Scorer {
 
  private:
   static constexpr int kStageKeys = Shape::kStageBlocks * kBlockKeys;
+  static constexpr bool kHoldsSteps = Shape::kSlabs == 1;
+  /// Those of two blocks, so that one's are set while the other's are in use.
+  static constexpr int kHeldSteps = 2 * device::kSlabSteps;
+  /// What never changes of a step's two descriptors. A wgmma takes them from four neighbouring
+  /// registers, which ptxas fills anew each time if it can see what they hold.
+  struct HeldStep {
+    u32 keys_high;
+    u64 queries;
+  };
   using Keys = device::Operand<>;
   using Queries = device::Operand<Shape::Storage::kQuerySlabBytes>;
+
+  ST_DEVICE Keys keys_at(u32 stage, int block) const {
+    return keys_.after((stage * Shape::kStageBlocks + block) * Shape::kSlabs * device::kSlabBytes);
+  }
 
   ST_DEVICE LaneSums sum_block(const Keys& keys, int block) const {
     constexpr int kSteps = Shape::kSlabs * device::kSlabSteps;
@@ -129,8 +152,13 @@ class Scorer {
     ptx::wgmma_fence();
     ST_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const u64 a = keys.columns(block * kSteps + step);
-      const u64 b = queries_.columns(step);
+      u64 a = keys.columns(block * kSteps + step);
+      u64 b = queries_.columns(step);
+      if constexpr (kHoldsSteps) {
+        const HeldStep& held = held_[(block * kSteps + step) % kHeldSteps];
+        a = u64{held.keys_high} << 32 | static_cast<u32>(a);
+        b = held.queries;
+      }
       if constexpr (Shape::kIsFp8) {
         ptx::wgmma_e4m3(products, a, b, step > 0);
       } else {
@@ -146,7 +174,9 @@ class Scorer {
   const ScoreParams& params_;
   typename Shape::Storage& storage_;
   int group_;
+  Keys keys_;
   Queries queries_;
+  HeldStep held_[kHeldSteps];
   Epilogue<Shape> epilogue_;
   float weights_[Shape::kLaneColumns];
 };
@@ -156,7 +186,7 @@ ST_DEVICE void consume_keys(const ScoreParams& params, typename Shape::Storage& 
                             typename Shape::Tiles schedule, int group) {
   constexpr u32 kEveryThird = 0b1001;
   static_assert((Shape::kGroups == 1 || Shape::kGroups == 3) && Shape::kStageBlocks <= 4);
-  const KeyRing ring(storage.barriers);
+  const KeyRing ring = KeyRing(storage.barriers).with_addresses([](u32 at) { return agreed(at); });
   Scorer<Shape> scorer(params, storage, group);
   u32 step = 0;
   for (Tile tile; schedule.next(tile);) {
@@ -196,7 +226,7 @@ ST_DEVICE void score_on_hopper(const ScoreParams& params) {
     produce_keys<Shape>(params, storage, schedule);
   } else {
     if constexpr (Shape::kGroups > 1) ptx::grow_registers<kConsumerRegisters>();
-    consume_keys<Shape>(params, storage, schedule, ptx::thread_index() / device::kGroupThreads - 1);
+    consume_keys<Shape>(params, storage, schedule, device::warp_index() / device::kGroupWarps - 1);
   }
 }
 
