@@ -118,16 +118,16 @@ class ScoreLauncher {
   ScoreParams params_;
 };
 
-Selector selector_for(const SelectionPlan& plan, bool packed) {
+Selector selector_for(const GpuPlan& plan, bool packed) {
+  if (plan.variant.form == ScoringForm::kHalves) return Selector::kHalves;
   if (!packed) return Selector::kAnyScores;
-  return plan.alone ? Selector::kPackedAlone : Selector::kPacked;
+  return plan.selection.alone ? Selector::kPackedAlone : Selector::kPacked;
 }
 
 class SelectLauncher {
  public:
-  SelectLauncher(const SelectionPlan& plan, const Tensor& picks, bool packed,
-                 const Context& context)
-      : plan_(plan),
+  SelectLauncher(const GpuPlan& plan, const Tensor& picks, bool packed, const Context& context)
+      : plan_(plan.selection),
         picks_(picks),
         context_(context),
         kernel_(
@@ -190,7 +190,7 @@ void run_on_gpu(const TopKProblem& problem, const GpuPlan& plan, const Context& 
   const Tensor& scores = problem.scores;
   const bool packed =
       scores.dtype == DType::kFloat32 && (scores.strides[2] == 1 || scores.shape[2] <= 1);
-  const SelectLauncher selector(plan.selection, problem.picks, packed, context);
+  const SelectLauncher selector(plan, problem.picks, packed, context);
   const Rows all = all_rows(problem.picks, scores.shape[2], problem.windows, std::nullopt);
   if (selector.meetings() != nullptr) {
     gpu::zero_words(selector.meetings(), all.count * sizeof(Meeting) / 4, context.stream);
@@ -203,7 +203,7 @@ void run_on_gpu(const SelectProblem& problem, const GpuPlan& plan, const Context
   const std::int64_t pitch = plan.selection.pitch;
   const gpu::DeviceScope scope(problem.picks.device.index);
   ScoreLauncher scorer(plan.variant, scoring);
-  const SelectLauncher selector(plan.selection, problem.picks, true, context);
+  const SelectLauncher selector(plan, problem.picks, true, context);
   const device::View<3> scratch{
       context.workspace, {scoring.queries() * pitch, pitch, 1}, device::Scalar::kFloat32};
   const Rows all = all_rows(problem.picks, scoring.columns(), scoring.windows, scoring.q_starts);

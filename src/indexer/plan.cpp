@@ -25,7 +25,7 @@ constexpr int kMaxCapacity = 24576;
 constexpr int kMaxSharedRows = 64;
 /// The scratch that is kept for the lists of shared rows.
 constexpr std::size_t kListBytes = std::size_t{16} << 20;
-constexpr std::int64_t kPitchMultiple = 32;
+constexpr std::int64_t kPitchMultiple = kBlockKeys;
 
 static_assert(kMaxColumns == 1 << kPositionBits);
 
@@ -113,6 +113,11 @@ Variant variant_for(std::string_view operation, const Scoring& scoring) {
           static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
 }
 
+/// Whether `variant` is the general form of a kernel that has others.
+bool has_special_forms(const Variant& variant, const gpu::DeviceFacts& facts) {
+  return facts.is_hopper() && variant == Variant{DType::kFloat8E4M3, 1, 64};
+}
+
 }  // namespace
 
 int scoring_rows(const gpu::DeviceFacts& facts) {
@@ -162,7 +167,7 @@ GpuPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts) {
 
 GpuPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
   const Scoring& scoring = problem.scoring;
-  const Variant variant = variant_for("select_tokens", scoring);
+  Variant variant = variant_for("select_tokens", scoring);
   const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
   const std::size_t row_bytes = pitch * sizeof(float);
   const bool may_share = kMaxScratchBytes / row_bytes <= 2 * kMaxSharedRows;
@@ -170,8 +175,13 @@ GpuPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
       scoring_rows(facts),
       static_cast<std::int64_t>((kMaxScratchBytes - (may_share ? kListBytes : 0)) / row_bytes));
   const std::int64_t launch_rows = ceil_div(scoring.rows(), ceil_div(scoring.rows(), most_rows));
-  return {variant,
-          plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts)};
+  const SelectionPlan selection =
+      plan_selection(launch_rows, scoring.columns(), problem.picks.shape[2], pitch, facts);
+  // Halves save bandwidth, and cost a row one more trip to memory. Short rows would read both.
+  if (has_special_forms(variant, facts) && !selection.alone && scoring.columns() > kShortColumns) {
+    variant.form = ScoringForm::kHalves;
+  }
+  return {variant, selection};
 }
 
 }  // namespace sparsetile::indexer

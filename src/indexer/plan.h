@@ -19,6 +19,7 @@ struct Variant {
   int slabs = 1;
   /// Padded to 32, 64 or 128.
   int heads = 64;
+  ScoringForm form = ScoringForm::kGeneral;
 
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
@@ -76,6 +77,8 @@ enum class Selector : std::uint8_t {
   kPacked,
   /// The same, where each block has a multiprocessor to itself.
   kPackedAlone,
+  /// The scratch of ScoringForm::kHalves.
+  kHalves,
 };
 const gpu::KernelSpec& selection_kernel(Selector selector);
 

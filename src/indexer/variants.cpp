@@ -16,9 +16,12 @@ gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFac
   const std::string shape =
       fmt::format("device::Scalar::{}, {}, {}", type, variant.slabs, variant.heads);
   if (facts.is_hopper()) {
-    return {"index_scores", "indexer/kernels/score_hopper.cuh",
-            fmt::format("indexer::score_on_hopper<indexer::HopperShape<{}>>", shape),
-            "indexer::ScoreParams", scoring_threads(variant.slabs)};
+    const char* form = variant.form == ScoringForm::kHalves ? "kHalves" : "kGeneral";
+    return {
+        "index_scores", "indexer/kernels/score_hopper.cuh",
+        fmt::format("indexer::score_on_hopper<indexer::HopperShape<{}, indexer::ScoringForm::{}>>",
+                    shape, form),
+        "indexer::ScoreParams", scoring_threads(variant.slabs)};
   }
   return {"index_scores_portable", "indexer/kernels/score_portable.cuh",
           fmt::format("indexer::score_portably<indexer::PortableShape<{}, {}>>", shape,
@@ -26,10 +29,10 @@ gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFac
           "indexer::ScoreParams", kPortableWarps * 32};
 }
 
-gpu::KernelSpec make_selection_kernel(bool packed, bool alone) {
+gpu::KernelSpec make_selection_kernel(const char* form, bool alone) {
   return {"top_k",
           "indexer/kernels/select.cuh",
-          fmt::format("indexer::select_top<{}, {}>", packed, alone),
+          fmt::format("indexer::select_top<indexer::RowForm::{}, {}>", form, alone),
           "indexer::SelectParams",
           kSelectThreads,
           alone ? 1 : 2};
@@ -50,20 +53,25 @@ const gpu::KernelSpec& filling_kernel() {
 }
 
 const gpu::KernelSpec& selection_kernel(Selector selector) {
-  static const gpu::KernelSpec specs[] = {make_selection_kernel(false, false),
-                                          make_selection_kernel(true, false),
-                                          make_selection_kernel(true, true)};
+  static const gpu::KernelSpec specs[] = {
+      make_selection_kernel("kAny", false), make_selection_kernel("kPacked", false),
+      make_selection_kernel("kPacked", true), make_selection_kernel("kHalves", false)};
   return specs[static_cast<int>(selector)];
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
   const gpu::DeviceFacts facts{architecture, 1, gpu::shared_bytes_of(architecture)};
-  return {scoring_kernel({DType::kFloat8E4M3, 1, 64}, facts),
-          scoring_kernel({DType::kFloat8E4M3, 1, 32}, facts),
-          scoring_kernel({DType::kBFloat16, 2, 64}, facts),
-          filling_kernel(),
-          selection_kernel(Selector::kPacked),
-          selection_kernel(Selector::kPackedAlone)};
+  std::vector<gpu::KernelSpec> kernels{scoring_kernel({DType::kFloat8E4M3, 1, 64}, facts),
+                                       scoring_kernel({DType::kFloat8E4M3, 1, 32}, facts),
+                                       scoring_kernel({DType::kBFloat16, 2, 64}, facts),
+                                       filling_kernel(),
+                                       selection_kernel(Selector::kPacked),
+                                       selection_kernel(Selector::kPackedAlone)};
+  if (facts.is_hopper()) {
+    kernels.push_back(scoring_kernel({DType::kFloat8E4M3, 1, 64, ScoringForm::kHalves}, facts));
+    kernels.push_back(selection_kernel(Selector::kHalves));
+  }
+  return kernels;
 }
 
 }  // namespace sparsetile::indexer

@@ -26,6 +26,16 @@ class Indexer : public BackendTest {
     run_select_tokens(arguments, picks);
     EXPECT_TRUE(are_top_k(picks, scores));
   }
+
+  /// For calls that are too large to score in float64.
+  static void expect_picks_of_the_scores(IndexCall& call) {
+    const IndexArguments arguments = call.arguments(device());
+    Array scores = call.new_scores();
+    run_index_scores(arguments, scores);
+    Array picks = call.new_picks();
+    run_select_tokens(arguments, picks);
+    EXPECT_TRUE(are_top_k(picks, scores)) << to_string(call.spec);
+  }
 };
 
 TEST_P(Indexer, RandomCalls) {
@@ -72,6 +82,43 @@ TEST_P(Indexer, LongRowsGoRoundTheRingOfKeys) {
   const std::int64_t columns = 64 * seeds(100, 400);
   expect_right({.form = KeyForm::kPaged, .columns = columns, .top_k = 200});
   expect_right({.queries = 7, .heads = 33, .columns = columns / 2 + 1, .top_k = 2049});
+}
+
+// With more rows than multiprocessors, Hopper keeps the halves of a score apart. All keys are one
+// here, so the scales shape the scores, which are positive in even rows and negative in odd ones.
+TEST_P(Indexer, SelectsAmongScoresThatShareTheirUpperBits) {
+  constexpr std::int64_t kColumns = 5003;
+  IndexCall call({.queries = processors() + 1, .columns = kColumns, .top_k = 400});
+  for (std::int64_t i = 128; i < call.k.size(); ++i) call.k.set(i, call.k.get(i % 128));
+  for (std::int64_t i = 0; i < call.weights.size(); ++i) {
+    call.weights.set(i, i / 64 % 2 == 0 ? 0x1p-8F : -0x1p-8F);
+  }
+  const auto expect_top = [&](const auto& scale) {
+    for (std::int64_t i = 0; i < kColumns; ++i) {
+      call.k_scale.set(i, scale(static_cast<float>(i * 7919 % kColumns)));
+    }
+    expect_picks_of_the_scores(call);
+  };
+  expect_top([](float rank) { return 1 + rank * 0x1p-23F; });
+  expect_top([](float rank) { return 1 + std::floor(rank / 45) * 0x1p-9F; });
+  // The cut falls among tiny scores of both signs.
+  expect_top([](float rank) {
+    if (rank < 200) return -1.0F;
+    return rank < 500 ? (rank - 300) * 0x1p-145F : rank;
+  });
+}
+
+TEST_P(Indexer, ManyLongRowsWithWindows) {
+  const std::int64_t rows = processors() + 1;
+  IndexCall call({.form = KeyForm::kPaged, .queries = rows, .columns = 18048, .top_k = 300});
+  call.block_table.set_integer(40, -1);
+  call.starts = Array(DType::kInt32, {1, rows}, Layout::kContiguous);
+  call.ends = Array(DType::kInt32, {1, rows}, Layout::kContiguous);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    call.starts.set_integer(row, (77 + 8501 * row) % 18048);
+    call.ends.set_integer(row, 18043 - 3 * row);
+  }
+  expect_picks_of_the_scores(call);
 }
 
 TEST_P(Indexer, EveryBlockScoresWholeStagesForManyQueries) {

@@ -127,7 +127,7 @@ ST_DEVICE void relay(const Params& params) {
   params.out[thread] = word;
 }
 
-/// 256 threads a block, each with two words in and six out.
+/// 256 threads a block, each with two words in and eight out.
 ST_DEVICE void words(const Params& params) {
   const int thread = ptx::block_index() * 256 + ptx::thread_index();
   const u32 a = params.in[2 * thread];
@@ -135,13 +135,17 @@ ST_DEVICE void words(const Params& params) {
   const auto* base = reinterpret_cast<const u8*>(params.in);
   const u64 distance =
       reinterpret_cast<u64>(ptx::advance(base, a, b)) - reinterpret_cast<u64>(base);
-  u32* out = params.out + thread * 6;
+  u32* out = params.out + thread * 8;
   out[0] = ptx::extend_bytes<0>(a);
   out[1] = ptx::extend_bytes<2>(a);
   out[2] = ptx::multiply_bfloat16_pairs(a, b);
   out[3] = static_cast<u32>(distance);
   out[4] = static_cast<u32>(distance >> 32);
   out[5] = bits_of(ptx::abs(ptx::bits_to_float(a)));
+  out[6] = ptx::bfloat16_pairs_reach(a, b);
+  auto* halves = reinterpret_cast<u16*>(out + 7);
+  ptx::store_hinted(halves, static_cast<u16>(a), ptx::kEvictFirst, b % 2 == 0);
+  ptx::store_hinted(halves + 1, static_cast<u16>(a), ptx::kEvictNormal, b % 2 == 1);
 }
 
 /// 32 threads, each with three floats in and twelve words out.

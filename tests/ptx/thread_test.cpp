@@ -170,7 +170,7 @@ TEST_F(PtxMath, MatchesTheDefinitions) {
 }
 
 Words run_words(const Words& in) {
-  return run(kernel("words"), {std::ssize(in) / 512}, in, static_cast<int>(in.size()) * 3);
+  return run(kernel("words"), {std::ssize(in) / 512}, in, static_cast<int>(in.size()) * 4);
 }
 
 TEST_F(PtxMath, BytesSignsAndAddresses) {
@@ -182,10 +182,10 @@ TEST_F(PtxMath, BytesSignsAndAddresses) {
     SCOPED_TRACE(a);
     for (int byte = 0; byte < 4; ++byte) {
       const u32 value = a >> (8 * byte) & 0xFF;
-      EXPECT_EQ(half_at(out, 12 * i + byte), value < 128 ? value : 0xFF00 + value);
+      EXPECT_EQ(half_at(out, 16 * i + byte), value < 128 ? value : 0xFF00 + value);
     }
-    EXPECT_EQ(u64{out[6 * i + 4]} << 32 | out[6 * i + 3], u64{a} * in[2 * i + 1]);
-    EXPECT_TRUE(close(std::bit_cast<float>(out[6 * i + 5]), std::abs(std::bit_cast<float>(a))));
+    EXPECT_EQ(u64{out[8 * i + 4]} << 32 | out[8 * i + 3], u64{a} * in[2 * i + 1]);
+    EXPECT_TRUE(close(std::bit_cast<float>(out[8 * i + 5]), std::abs(std::bit_cast<float>(a))));
   }
 }
 
@@ -201,9 +201,34 @@ TEST_F(PtxMath, ProductsOfBFloat16PairsKeepSubnormals) {
     for (const int half : {0, 1}) {
       const double a = kBFloat16.value(half_at(in, 4 * i + half));
       const double b = kBFloat16.value(half_at(in, 4 * i + 2 + half));
-      EXPECT_TRUE(close(kBFloat16.value(half_at(out, 12 * i + 4 + half)), kBFloat16.round(a * b)))
+      EXPECT_TRUE(close(kBFloat16.value(half_at(out, 16 * i + 4 + half)), kBFloat16.round(a * b)))
           << a << " * " << b;
     }
+  }
+}
+
+TEST_F(PtxMath, BFloat16PairsCompareAsNumbers) {
+  // Zeros and subnormals of both signs, neighbours, the extremes and NaN.
+  constexpr u32 kValues[] = {0x0000, 0x8000, 0x0001, 0x8001, 0x0002, 0x807F, 0x0080, 0x3F80,
+                             0x3F81, 0xBF80, 0xBF81, 0x7F7F, 0xFF7F, 0x7F80, 0xFF80, 0x7FC0};
+  Words in;
+  for (const u32 a : kValues) {
+    for (const u32 b : kValues) in.insert(in.end(), {a | b << 16, b | a << 16});
+  }
+  const Words out = run_words(in);
+  for (int i = 0; i < 256; ++i) {
+    const double a = kBFloat16.value(kValues[i / 16]);
+    const double b = kBFloat16.value(kValues[i % 16]);
+    EXPECT_EQ(out[8 * i + 6], (a >= b ? 0xFFFFU : 0) | (b >= a ? 0xFFFF0000U : 0))
+        << a << ", " << b;
+  }
+}
+
+TEST_F(PtxMath, HintedStoresWriteOnlyWhatIsPresent) {
+  const Words in = random_words(512);
+  const Words out = run_words(in);
+  for (int i = 0; i < 256; ++i) {
+    EXPECT_EQ(out[8 * i + 7], (in[2 * i] & 0xFFFF) << in[2 * i + 1] % 2 * 16) << i;
   }
 }
 

@@ -121,4 +121,13 @@ ST_DEVICE void wait_for_tensor_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/// Stores to global memory with an L2 policy, if `present`. A branch around it would make ptxas
+/// take the surrounding loop as divergent.
+ST_DEVICE void store_hinted(u16* address, u16 value, u64 policy, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.L2::cache_hint.b16 [%0], %1, %2; }" ::"l"(
+          address),
+      "h"(value), "l"(policy), "r"(static_cast<u32>(present)));
+}
+
 }  // namespace sparsetile::ptx

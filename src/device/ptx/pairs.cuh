@@ -26,4 +26,18 @@ ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
   return product;
 }
 
+/// Compares two pairs of bfloat16 numbers. A half is all ones where `a` is at least `b`.
+ST_DEVICE u32 bfloat16_pairs_reach(u32 a, u32 b) {
+  u32 mask;
+  if constexpr (device::kHasSm90Instructions) {
+    asm("set.ge.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+  } else {
+    const auto reaches = [&](int shift) {
+      return __uint_as_float(a >> shift << 16) >= __uint_as_float(b >> shift << 16);
+    };
+    mask = (reaches(0) ? 0xFFFFU : 0) | (reaches(16) ? 0xFFFF0000U : 0);
+  }
+  return mask;
+}
+
 }  // namespace sparsetile::ptx

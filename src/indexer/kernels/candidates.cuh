@@ -3,6 +3,7 @@
 // Lists the scores of a row that may be picked, in the order of their positions.
 
 #include "core/arithmetic.h"
+#include "device/ptx/pairs.cuh"
 #include "device/slab.cuh"
 #include "indexer/kernels/score_row.cuh"
 
@@ -24,6 +25,37 @@ struct CandidateList {
     for (i32 i = count; i % 4 != 0; ++i) {
       keys[i] = floor;
       positions[i] = -1;
+    }
+  }
+
+  /// Gives the candidates whose key is `rough` their keys in `row`, and the padding `lowest`. A
+  /// thread takes its own runs, several at once, as each is a trip to memory.
+  template <class Row>
+  ST_DEVICE void sharpen(const Row& row, u32 rough, u32 lowest) const {
+    constexpr int kApart = 4 * kSelectThreads;
+    ST_NO_UNROLL
+    for (i32 first = 4 * ptx::thread_index(); first < count; first += kBatch * kApart) {
+      float scores[kBatch][4] = {};
+      u32 matches = 0;
+      ST_UNROLL
+      for (int run = 0; run < kBatch; ++run) {
+        const i32 index = first + run * kApart;
+        if (index >= count) continue;
+        const device::Words4 four_keys = *reinterpret_cast<const device::Words4*>(keys + index);
+        const device::Words4 places = *reinterpret_cast<const device::Words4*>(positions + index);
+        ST_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (four_keys.word[i] != rough) continue;
+          matches |= 1U << (4 * run + i);
+          if (index + i < count) scores[run][i] = row.score(static_cast<i32>(places.word[i]));
+        }
+      }
+      ST_UNROLL
+      for (int i = 0; i < 4 * kBatch; ++i) {
+        const i32 index = first + i / 4 * kApart + i % 4;
+        if ((matches >> i & 1) != 0)
+          keys[index] = index < count ? key_of(scores[i / 4][i % 4]) : lowest;
+      }
     }
   }
 
@@ -73,11 +105,13 @@ ST_DEVICE void take_sample(const Row& row, device::Words4* sample, i32 samples) 
       ST_UNROLL
       for (int i = 0; i < 4; ++i) scores[i] = row.score_or_lowest(column, i);
     }
-    sample[four] = {{key_of(scores[0]), key_of(scores[1]), key_of(scores[2]), key_of(scores[3])}};
+    sample[four] = {
+        {Row::key(scores[0]), Row::key(scores[1]), Row::key(scores[2]), Row::key(scores[3])}};
   }
 }
 
 /// The key of the sample's `rank`th score, or a little less.
+template <int kLostBits>
 ST_DEVICE u32 find_floor(SelectStorage& storage, const device::Words4* sample, i32 samples,
                          u32 rank) {
   const auto for_each = [&](const auto& use) {
@@ -88,16 +122,30 @@ ST_DEVICE u32 find_floor(SelectStorage& storage, const device::Words4* sample, i
       for (int i = 0; i < 4; ++i) use(keys.word[i]);
     }
   };
-  const auto is_close = [&](const Cut& cut) { return cut.within - cut.wanted <= rank / 16; };
+  const auto is_close = [&](const Cut& cut) {
+    return cut.within - cut.wanted <= rank / 16 || (kLostBits > 0 && cut.span.bits <= kLostBits);
+  };
   return most(find_cut(storage, {0, 32}, rank, for_each, is_close).span.low, kLowestKey);
+}
+
+/// One step of transposing the kUnitBits-wide fields of a word among neighbouring lanes.
+template <int kUnitBits, int kLanesApart, u32 kLowerPlaces>
+ST_DEVICE u32 swap_fields(u32 bits) {
+  constexpr int kShift = kUnitBits * kLanesApart;
+  const u32 other = ptx::shuffle_xor(bits, kLanesApart);
+  const bool is_upper = (ptx::thread_index() & kLanesApart) != 0;
+  const u32 kept = is_upper ? ~kLowerPlaces : kLowerPlaces;
+  return (bits & kept) | ((is_upper ? other >> kShift : other << kShift) & ~kept);
 }
 
 /// A warp's kWarpColumns scores. Each load of eight lanes is a line of memory, so those lanes hold
 /// 256 columns between them, four of each 32 in each.
+template <RowForm kForm>
 class WarpScores {
+  using Row = ScoreRow<kForm>;
+
  public:
   /// Starts the loads of this warp's part of the block's columns from `first` on.
-  template <class Row>
   ST_DEVICE void load(const Row& row, i32 first) {
     if (!row.has_fours(warp_start(first), kWarpColumns)) return device::clear(scores_);
     const auto thread = static_cast<u32>(ptx::thread_index());
@@ -107,7 +155,6 @@ class WarpScores {
   }
 
   /// After `load`: bit `i` tells whether column `first + 32 * thread + i` reaches `floor`.
-  template <class Row>
   ST_DEVICE u32 reaching(const Row& row, i32 first, float floor) const {
     if (!row.has_fours(warp_start(first), kWarpColumns))
       return reaching_one_by_one(row, warp_start(first), floor);
@@ -119,15 +166,14 @@ class WarpScores {
                                 halves[i / 16]);
     }
     const u32 bits = (ptx::float_to_bits(halves[0]) & 0xFFFF) | ptx::float_to_bits(halves[1]) << 16;
-    return swap_nibbles<1, 0x0F0F0F0F>(
-        swap_nibbles<2, 0x00FF00FF>(swap_nibbles<4, 0x0000FFFF>(bits)));
+    return swap_fields<4, 1, 0x0F0F0F0F>(
+        swap_fields<4, 2, 0x00FF00FF>(swap_fields<4, 4, 0x0000FFFF>(bits)));
   }
 
  private:
   ST_DEVICE static i32 warp_start(i32 first) { return first + device::warp_index() * kWarpColumns; }
 
   /// For the ends of a window, and for scores that are not packed.
-  template <class Row>
   ST_DEVICE static u32 reaching_one_by_one(const Row& row, i32 first, float floor) {
     constexpr int kLanes = device::kWarpThreads;
     constexpr int kBatch = 16;
@@ -148,17 +194,48 @@ class WarpScores {
     return bits;
   }
 
-  /// One of the three steps that transpose eight lanes' eight nibbles.
-  template <int kLanesApart, u32 kLowerPlaces>
-  ST_DEVICE static u32 swap_nibbles(u32 bits) {
-    const u32 other = ptx::shuffle_xor(bits, kLanesApart);
-    const bool is_upper = (ptx::thread_index() & kLanesApart) != 0;
-    const u32 kept = is_upper ? ~kLowerPlaces : kLowerPlaces;
-    return (bits & kept) |
-           ((is_upper ? other >> 4 * kLanesApart : other << 4 * kLanesApart) & ~kept);
+  float scores_[32];
+};
+
+/// Here four lanes hold 128 columns, eight of each 32 in each. Scratch can be read a little past a
+/// window, so its ends need no other way.
+template <>
+class WarpScores<RowForm::kUpperHalves> {
+  using Row = ScoreRow<RowForm::kUpperHalves>;
+
+ public:
+  ST_DEVICE void load(const Row& row, i32 first) {
+    const auto thread = static_cast<u32>(ptx::thread_index());
+    const i32 column = first + static_cast<i32>(thread / 4 * 128 + thread % 4 * 8);
+    const Window reach{row.window.start - 7, row.window.end};
+    ST_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (!reach.holds(column + 32 * i)) continue;
+      eights_[i] = *reinterpret_cast<const device::Words4*>(row.upper_half(column) + 32 * i);
+    }
   }
 
-  float scores_[32];
+  ST_DEVICE u32 reaching(const Row& row, i32 first, float floor) const {
+    const u32 floors = (ptx::float_to_bits(floor) >> 16) * 0x10001;
+    // Even columns gather in a word's lower half, and odd ones in its upper.
+    u32 sixteens[2] = {};
+    ST_UNROLL
+    for (int pair = 0; pair < 16; ++pair) {
+      sixteens[pair / 8] |= ptx::bfloat16_pairs_reach(eights_[pair / 4].word[pair % 4], floors) &
+                            0x20001U << pair % 8 * 2;
+    }
+    const u32 bits = ((sixteens[0] | sixteens[0] >> 16) & 0xFFFF) |
+                     ((sixteens[1] | sixteens[1] << 16) & 0xFFFF0000);
+    const auto below = [&](i32 column) {
+      const i32 count = device::clamp(column - first - 32 * ptx::thread_index(), 0, 32);
+      return static_cast<u32>((u64{1} << count) - 1);
+    };
+    return swap_fields<8, 1, 0x00FF00FF>(swap_fields<8, 2, 0x0000FFFF>(bits)) &
+           below(row.window.end) & ~below(row.window.start);
+  }
+
+ private:
+  device::Words4 eights_[4] = {};
 };
 
 /// A warp fills in the keys of the candidates from `begin` to `end`, and gives the bits that they
@@ -178,7 +255,7 @@ ST_DEVICE u32 fetch_keys(const Row& row, const CandidateList& list, i32 begin, i
     }
     ST_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const u32 key = key_of(scores[i]);
+      const u32 key = Row::key(scores[i]);
       if (first + i * kLanes < end) list.keys[first + i * kLanes] = key;
       spread |= key - floor;
     }
@@ -188,9 +265,10 @@ ST_DEVICE u32 fetch_keys(const Row& row, const CandidateList& list, i32 begin, i
 
 /// Lists the scores from `floor` up, kBlockColumns of `part` at a time. With kLoadsAhead, each
 /// round is loaded during the one before, and `scores` has the first.
-template <bool kLoadsAhead, class Row>
-ST_DEVICE void list_candidates(SelectStorage& storage, const Row& row, const Window& part,
-                               WarpScores& scores, u32 floor, CandidateList& list, i32 capacity) {
+template <bool kLoadsAhead, RowForm kForm>
+ST_DEVICE void list_candidates(SelectStorage& storage, const ScoreRow<kForm>& row,
+                               const Window& part, WarpScores<kForm>& scores, u32 floor,
+                               CandidateList& list, i32 capacity) {
   u32 spread = 0;
   int turn = 0;
   ST_NO_UNROLL

@@ -4,6 +4,7 @@
 // ordered so that all of a thread's columns belong to one query: ReLU, weights and most of the sum
 // over heads then stay in its registers.
 
+#include "device/ptx/copy.cuh"
 #include "device/slab.cuh"
 #include "indexer/kernels/rows.cuh"
 
@@ -37,6 +38,7 @@ struct ProductShape {
   static constexpr int kLaneHeads = kColumns / 4;
   /// The lanes of a quad that share a query.
   static constexpr int kQueryLanes = 4 / kProductRows;
+  static constexpr bool kWritesHalves = false;
 };
 
 /// Over one thread's heads, for each of its two keys.
@@ -61,7 +63,7 @@ class Epilogue {
     const bool writes = mine < rows && quad_lane() % Shape::kQueryLanes < 2;
     const Window window =
         writes ? Window{table.start[row + mine], table.end[row + mine]} : Window{};
-    start_ = window.start;
+    start_ = Shape::kWritesHalves ? 0 : window.start;
     length_ = keep(window.length());
     scores_ = static_cast<u8*>(params_.scores.view.data) +
               offset_of(params_.scores, {first.batch, first.query + (writes ? mine : 0)}) * 4 +
@@ -70,8 +72,16 @@ class Epilogue {
 
   /// Moves to the stage that starts at `first_block`, and whose scales start at `scales[offset]`.
   ST_DEVICE void enter_stage(const KeyScale* scales, u32 offset, i32 first_block) {
-    scales_ = scales + keep(offset + key_);
-    first_ = keep(first_block * kBlockKeys + key_ - start_);
+    if constexpr (Shape::kWritesHalves) {
+      const u32 column = first_block * kBlockKeys + key_;
+      const auto pitch = static_cast<u32>(params_.scores.view.strides[1]);
+      scales_ = scales + (offset + key_);
+      upper_ = ptx::advance(scores_, column, sizeof(u16));
+      lower_ = ptx::advance(scores_, column + pitch, sizeof(u16));
+    } else {
+      scales_ = scales + keep(offset + key_);
+      first_ = keep(first_block * kBlockKeys + key_ - start_);
+    }
   }
 
   /// What this thread wrote for an earlier slice of the heads.
@@ -123,11 +133,22 @@ class Epilogue {
     return reinterpret_cast<float*>(scores_ + i64{first_ + ahead} * params_.score_stride);
   }
 
+  /// The scratch is far larger than L2, which is better kept for the keys.
+  ST_DEVICE void write_half(const u8* first, int ahead, u32 bits) const {
+    ptx::store_hinted(reinterpret_cast<u16*>(const_cast<u8*>(first)) + ahead,
+                      static_cast<u16>(bits), ptx::kEvictFirst, length_ != 0);
+  }
+
   ST_DEVICE void write_sum(int ahead, float sum, float earlier) const {
     const KeyScale scale = scales_[ahead];
     const float score =
         ptx::fma(sum, scale.scale, Shape::kSliced ? scale.bias + earlier : scale.bias);
-    if (writes(ahead)) *address(ahead) = score;
+    if constexpr (Shape::kWritesHalves) {
+      write_half(upper_, ahead, ptx::float_to_bits(score) >> 16);
+      write_half(lower_, ahead, ptx::float_to_bits(score));
+    } else if (writes(ahead)) {
+      *address(ahead) = score;
+    }
   }
 
   const ScoreParams& params_;
@@ -141,6 +162,9 @@ class Epilogue {
   /// The scale of `key_` in this stage, and its place in the window.
   const KeyScale* scales_ = nullptr;
   i32 first_ = 0;
+  /// Where the halves of its score go.
+  const u8* upper_ = nullptr;
+  const u8* lower_ = nullptr;
 };
 
 }  // namespace sparsetile::indexer

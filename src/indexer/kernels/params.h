@@ -63,6 +63,14 @@ inline constexpr int kLargeRingBytes = 128 << 10;
 constexpr int scoring_groups(int slabs) { return slabs == kMaxKeySlabs ? 1 : 3; }
 constexpr int scoring_threads(int slabs) { return (scoring_groups(slabs) + 1) * 128; }
 
+/// Hopper's kernel has forms of its own for e4m3 with 64 heads of 128.
+enum class ScoringForm : u8 {
+  kGeneral,
+  /// Writes scratch whose rows hold the upper 16 bits of all their scores, and then the lower ones.
+  /// They are whole blocks of keys long, and may be written outside their windows.
+  kHalves,
+};
+
 /// Vectors of numbers, which the kernel reads 16 bytes at a time.
 struct Vectors {
   const u8* data;

@@ -23,8 +23,9 @@
 
 namespace sparsetile::indexer {
 
-template <device::Scalar kScalar, int kKeySlabs, int kPaddedHeads>
+template <device::Scalar kScalar, int kKeySlabs, int kPaddedHeads, ScoringForm kForm>
 struct HopperShape : ProductShape<kScalar, kKeySlabs, kPaddedHeads, kGroupHeads> {
+  static constexpr bool kWritesHalves = kForm == ScoringForm::kHalves;
   using Storage = HopperStorage<kKeySlabs>;
   static constexpr int kGroups = Storage::kGroups;
   static constexpr int kStageBlocks = Storage::kStageBlocks;

@@ -81,15 +81,29 @@ ST_DEVICE Winners find_winners(SelectStorage& storage, const Source& source, con
   return {bound, static_cast<i32>(position_key(static_cast<i32>(by_position.span.low)))};
 }
 
-/// Writes the picks among the keys of `source`, which all lie in `span`. Each warp takes a run of
-/// them, first to count its winners and then to write them.
+/// For a list whose keys lack their lower halves. Those matter only where the upper half is that of
+/// the `k`th, so only they are read from `row`.
+template <class Row>
+ST_DEVICE Winners find_winners_of_halves(SelectStorage& storage, const CandidateList& list,
+                                         const Row& row, const Span& span, i32 k) {
+  const auto for_each_key = [&](const auto& use) {
+    list.for_each([&](u32 key, i32 /*position*/) { use(key); });
+  };
+  const Cut rough = find_cut(storage, span, k, for_each_key,
+                             [](const Cut& cut) { return cut.span.bits <= kHalfBits; });
+  // As -0 ties with +0, the scores that round to zero lie on both sides of its key.
+  const Span sharp{rough.span.low - (1U << kHalfBits), kHalfBits + 1};
+  list.sharpen(row, rough.span.low, sharp.low);
+  return find_winners(storage, list, sharp, rough.wanted);
+}
+
+/// Writes the winners among the keys of `source`. Each warp takes a run of them, first to count its
+/// winners and then to write them.
 template <class Source>
 ST_DEVICE void write_picks(const SelectParams& params, SelectStorage& storage, const Source& source,
-                           const Span& span) {
+                           const Winners& winners) {
   constexpr int kLanes = device::kWarpThreads;
   constexpr int kStep = Source::kBatch * kLanes;
-  const Winners winners =
-      source.size() > params.count ? find_winners(storage, source, span, params.count) : Winners{};
   const i32 run = ceil_div(source.size(), kSelectWarps * kStep) * kStep;
   const auto for_each_in_run = [&](const auto& use) {
     const i32 begin = device::warp_index() * run;
@@ -131,9 +145,13 @@ ST_DEVICE Window part_of(i32 origin, i32 rounds, i32 part, i32 parts) {
           origin + (part + 1) * rounds / parts * kBlockColumns};
 }
 
-/// kLoadsAhead hides latency, and takes the registers of a second resident block.
-template <bool kPacked, bool kLoadsAhead>
+/// With kAlone a block has a multiprocessor to itself.
+template <RowForm kForm, bool kAlone>
 ST_DEVICE void select_top(const SelectParams& params) {
+  constexpr bool kHalved = kForm == RowForm::kHalves;
+  constexpr RowForm kListed = kHalved ? RowForm::kUpperHalves : kForm;
+  // Loading ahead hides latency. Whole scores then take the registers of a second resident block.
+  constexpr bool kLoadsAhead = kAlone || kHalved;
   auto& storage = *reinterpret_cast<SelectStorage*>(ptx::shared_memory());
   // The sample lies where the candidates will.
   auto* sample = reinterpret_cast<device::Words4*>(&storage + 1);
@@ -148,7 +166,8 @@ ST_DEVICE void select_top(const SelectParams& params) {
     *words = {};
   }
   const Window window = block_window<kSelectThreads>(params.rows, place);
-  const ScoreRow<kPacked> row(params.scores, place, window);
+  const ScoreRow<kListed> row(params.scores, place, window);
+  const ScoreRow<kForm> exact_row(params.scores, place, window);
   const bool is_short = window.length() <= most(params.capacity, kShortColumns);
   const i32 rank = is_short ? 0 : sample_rank(params.count, params.samples, window.length());
   const bool lists =
@@ -167,18 +186,30 @@ ST_DEVICE void select_top(const SelectParams& params) {
   if (part >= parts) return;
   if (lists) {
     take_sample(row, sample, params.samples);
-    WarpScores scores;
+    WarpScores<kListed> scores;
     if constexpr (kLoadsAhead) scores.load(row, columns.start);
-    const u32 floor = find_floor(storage, sample, params.samples, rank);
+    const u32 floor =
+        find_floor<ScoreRow<kListed>::kLostBits>(storage, sample, params.samples, rank);
     list_candidates<kLoadsAhead>(storage, row, columns, scores, floor, list, params.capacity);
     if (storage.parts > 1 && !join_lists(params, storage, list)) return;
     if (list.count <= params.capacity && (list.count >= params.count || floor == kLowestKey)) {
       list.pad(floor);
-      write_picks(params, storage, list, {floor, bit_length(storage.spread)});
+      Winners winners;
+      if (const Span span{floor, bit_length(storage.spread)}; list.count > params.count) {
+        if constexpr (kHalved) {
+          winners = find_winners_of_halves(storage, list, exact_row, span, params.count);
+        } else {
+          winners = find_winners(storage, list, span, params.count);
+        }
+      }
+      write_picks(params, storage, list, winners);
       return;
     }
   }
-  write_picks(params, storage, row, {0, 32});
+  write_picks(params, storage, exact_row,
+              window.length() > params.count
+                  ? find_winners(storage, exact_row, {0, 32}, params.count)
+                  : Winners{});
 }
 
 }  // namespace sparsetile::indexer

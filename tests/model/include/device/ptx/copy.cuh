@@ -63,4 +63,8 @@ ST_DEVICE void wait_for_tensor_stores() {
   model::wait_for_tensor_stores();
 }
 
+ST_DEVICE void store_hinted(u16* address, u16 value, u64 /*policy*/, bool present) {
+  if (present) *address = value;
+}
+
 }  // namespace sparsetile::ptx

@@ -18,4 +18,12 @@ ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
       bits_to_float(a & 0xFFFF0000) * bits_to_float(b & 0xFFFF0000));
 }
 
+ST_DEVICE u32 bfloat16_pairs_reach(u32 a, u32 b) {
+  const auto reaches = [&](int shift) {
+    return __builtin_bit_cast(float, a >> shift << 16) >=
+           __builtin_bit_cast(float, b >> shift << 16);
+  };
+  return (reaches(0) ? 0xFFFFU : 0) | (reaches(16) ? 0xFFFF0000U : 0);
+}
+
 }  // namespace sparsetile::ptx
