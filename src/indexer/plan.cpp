@@ -95,7 +95,13 @@ SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std
   return plan;
 }
 
-Variant variant_for(std::string_view operation, const Scoring& scoring) {
+/// Whether `variant` is the general form of a kernel that has others.
+bool has_special_forms(const Variant& variant, const gpu::DeviceFacts& facts) {
+  return facts.is_hopper() && variant == Variant{DType::kFloat8E4M3, 1, 64};
+}
+
+Variant variant_for(std::string_view operation, const Scoring& scoring,
+                    const gpu::DeviceFacts& facts) {
   const DType dtype = scoring.q.dtype;
   if (dtype == DType::kFloat32) {
     fail<Unsupported>(operation,
@@ -109,13 +115,13 @@ Variant variant_for(std::string_view operation, const Scoring& scoring) {
   check_count(operation, "pages", scoring.keys.pages);
   if (scoring.block_table) check_count(operation, "sequences", scoring.block_table->shape[0]);
   const auto bytes = static_cast<unsigned>(scoring.head_dim() * size_of(dtype));
-  return {dtype, static_cast<int>(std::bit_ceil(ceil_div(bytes, unsigned{device::kSlabRowBytes}))),
-          static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
-}
-
-/// Whether `variant` is the general form of a kernel that has others.
-bool has_special_forms(const Variant& variant, const gpu::DeviceFacts& facts) {
-  return facts.is_hopper() && variant == Variant{DType::kFloat8E4M3, 1, 64};
+  Variant variant{
+      dtype, static_cast<int>(std::bit_ceil(ceil_div(bytes, unsigned{device::kSlabRowBytes}))),
+      static_cast<int>(std::bit_ceil(std::max(static_cast<unsigned>(scoring.heads()), 32U)))};
+  if (has_special_forms(variant, facts) && scoring.queries() == 1) {
+    variant.form = ScoringForm::kNarrow;
+  }
+  return variant;
 }
 
 }  // namespace
@@ -148,8 +154,8 @@ int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts) {
   return rows >= kMinBoxRows && gpu::fits_tensor_map(key_tensor(scoring)) ? rows : 0;
 }
 
-GpuPlan make_plan(const ScoresProblem& problem, const gpu::DeviceFacts& /*facts*/) {
-  const Variant variant = variant_for("index_scores", problem.scoring);
+GpuPlan make_plan(const ScoresProblem& problem, const gpu::DeviceFacts& facts) {
+  const Variant variant = variant_for("index_scores", problem.scoring, facts);
   const std::int64_t stride = gpu::make_view<3>(problem.scores).strides[2];
   if (std::abs(stride) > kMaxScoreStride) {
     fail<Unsupported>("index_scores", "scores has columns {} apart, expected at most {} on the GPU",
@@ -167,7 +173,7 @@ GpuPlan make_plan(const TopKProblem& problem, const gpu::DeviceFacts& facts) {
 
 GpuPlan make_plan(const SelectProblem& problem, const gpu::DeviceFacts& facts) {
   const Scoring& scoring = problem.scoring;
-  Variant variant = variant_for("select_tokens", scoring);
+  Variant variant = variant_for("select_tokens", scoring, facts);
   const std::int64_t pitch = round_up(std::max<std::int64_t>(scoring.columns(), 1), kPitchMultiple);
   const std::size_t row_bytes = pitch * sizeof(float);
   const bool may_share = kMaxScratchBytes / row_bytes <= 2 * kMaxSharedRows;

@@ -16,7 +16,9 @@ gpu::KernelSpec make_scoring_kernel(const Variant& variant, const gpu::DeviceFac
   const std::string shape =
       fmt::format("device::Scalar::{}, {}, {}", type, variant.slabs, variant.heads);
   if (facts.is_hopper()) {
-    const char* form = variant.form == ScoringForm::kHalves ? "kHalves" : "kGeneral";
+    const char* form = variant.form == ScoringForm::kHalves   ? "kHalves"
+                       : variant.form == ScoringForm::kNarrow ? "kNarrow"
+                                                              : "kGeneral";
     return {
         "index_scores", "indexer/kernels/score_hopper.cuh",
         fmt::format("indexer::score_on_hopper<indexer::HopperShape<{}, indexer::ScoringForm::{}>>",
@@ -69,6 +71,7 @@ std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {
                                        selection_kernel(Selector::kPackedAlone)};
   if (facts.is_hopper()) {
     kernels.push_back(scoring_kernel({DType::kFloat8E4M3, 1, 64, ScoringForm::kHalves}, facts));
+    kernels.push_back(scoring_kernel({DType::kFloat8E4M3, 1, 64, ScoringForm::kNarrow}, facts));
     kernels.push_back(selection_kernel(Selector::kHalves));
   }
   return kernels;

@@ -165,7 +165,7 @@ TEST_F(PtxWgmma, RegistersByMNMajor) { check(kRegisters, kMNMajor, {64, 128, 192
 TEST_F(PtxWgmma, RegistersByKMajor) { check(kRegisters, kKMajor, {64, 128}); }
 
 TEST_F(PtxWgmma, E4m3) {
-  for (const int columns : {128, 136}) {
+  for (const int columns : {72, 128, 136}) {
     const gpu::KernelSpec spec = kernel("e4m3_product<" + std::to_string(columns) + ">");
     EXPECT_EQ(as_floats(run(spec, {1, kProductBytes}, e4m3_slabs(), 64 * columns)),
               e4m3_fragments(columns));

@@ -27,11 +27,11 @@ std::vector<gpu::KernelSpec> kernels(int architecture) {
       spec("matrices", 32),     spec("handover", 64),   spec("own_copies", 32),
       spec("warp_products", 64)};
   if (architecture != gpu::kHopper) return all;
-  all.insert(
-      all.end(),
-      {spec("tensor_copy", 32), spec("bulk_copies", 32),
-       spec("product<device::Half::kBFloat16>", 128), spec("product<device::Half::kFloat16>", 128),
-       spec("e4m3_product<128>", 128), spec("e4m3_product<136>", 128), spec("two_products", 128)});
+  all.insert(all.end(), {spec("tensor_copy", 32), spec("bulk_copies", 32),
+                         spec("product<device::Half::kBFloat16>", 128),
+                         spec("product<device::Half::kFloat16>", 128),
+                         spec("e4m3_product<72>", 128), spec("e4m3_product<128>", 128),
+                         spec("e4m3_product<136>", 128), spec("two_products", 128)});
   return all;
 }
 

@@ -87,18 +87,30 @@ class Epilogue {
   /// What this thread wrote for an earlier slice of the heads.
   ST_DEVICE float written(int ahead) const { return writes(ahead) ? *address(ahead) : 0; }
 
-  /// `weights` are halved.
+  /// Adds the first `slots` columns to `from`. `weights` are halved.
   template <int kSlots>
   ST_DEVICE static LaneSums sum_heads(const float (&products)[2 * kSlots],
-                                      const float (&weights)[kSlots]) {
-    float sums[2] = {};
+                                      const float (&weights)[kSlots], const LaneSums& from = {},
+                                      int slots = kSlots) {
+    float sums[2] = {from.upper, from.lower};
     ST_UNROLL
-    for (int i = 0; i < 2 * kSlots; ++i) {
+    for (int i = 0; i < 2 * slots; ++i) {
       const int slot = device::column_slot(i);
       sums[i / 2 % 2] =
           ptx::fma(activate<kSlots>(products[i], slot), weights[slot], sums[i / 2 % 2]);
     }
     return {sums[0], sums[1]};
+  }
+
+  /// Gives the bits of a product twice as wide: each odd lane goes on from the sum of the lane
+  /// before it, which then has none.
+  template <int kSlots>
+  ST_DEVICE static LaneSums sum_heads_in_pairs(const float (&products)[2 * kSlots],
+                                               const float (&weights)[kSlots]) {
+    const LaneSums own = sum_heads(products, weights, {}, Shape::kLaneHeads);
+    const LaneSums both = sum_heads(
+        products, weights, {ptx::shuffle_xor(own.upper, 1), ptx::shuffle_xor(own.lower, 1)});
+    return quad_lane() % 2 == 1 ? both : LaneSums{};
   }
 
   /// Writes the scores of the keys that lie `ahead` of the warp's first. `earlier` counts only

@@ -1,7 +1,7 @@
 #pragma once
 
-// Brings a warpgroup's queries into shared memory, as the columns of a wgmma. Head `32 * c + i` of
-// the group's 128 becomes the `i`th column of lane `c` of each quad.
+// Brings a warpgroup's queries into shared memory, as the columns of a wgmma. Lane `c` of each quad
+// gets the `c`th quarter of the heads, in order.
 //
 // The scores use relu(x) = x / 2 + |x| / 2. The sum of the first halves over the heads is linear in
 // the key: it is the key's product with u, half the weighted sum of the query's heads. Where a
@@ -14,8 +14,6 @@
 #include "indexer/kernels/vectors.cuh"
 
 namespace sparsetile::indexer {
-
-inline constexpr int kLaneHeads = kGroupHeads / 4;
 
 template <class Shape>
 class QueryLoader {
@@ -49,9 +47,9 @@ class QueryLoader {
     if constexpr (Shape::kLinear) {
       ST_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const int term = (2 * quad_lane() + i) % kTerms;
+        const int place = 2 * (Shape::kNarrow ? quad_lane() / 2 : quad_lane()) + i;
         weights[kLaneHeads + i] =
-            power_of_two(first_term_exponent(quad_lane() / 2) - term * kTermBits);
+            power_of_two(first_term_exponent(place / kTerms) - place % kTerms * kTermBits);
       }
     }
   }
@@ -59,7 +57,16 @@ class QueryLoader {
  private:
   static constexpr int kTerms = 4;
   static constexpr int kTermBits = 5;
-  static constexpr int kLinearQueries = kLinearColumns / kTerms;
+  static constexpr int kLinearQueries = Shape::kNarrow ? 1 : kLinearColumns / kTerms;
+  static constexpr int kLaneHeads = Shape::kLaneHeads;
+  /// The heads that are summed in one chain, at any width.
+  static constexpr int kRunHeads = kGroupHeads / 4;
+  static constexpr int kQueryRuns = Shape::kHeads / kRunHeads;
+
+  /// In a narrow product the terms go to the odd lanes, which end the chains.
+  static constexpr int term_column(int query, int term) {
+    return Shape::kColumns + (Shape::kNarrow ? term / 2 * 4 + 2 + term % 2 : query * kTerms + term);
+  }
 
   ST_DEVICE void sync() const { ptx::sync_threads(1 + group_, device::kGroupThreads); }
 
@@ -121,15 +128,17 @@ class QueryLoader {
   ST_DEVICE void add_linear_columns(i32 rows) const {
     float sums[kLinearQueries] = {};
     ST_NO_UNROLL
-    for (int lane = 0; lane < rows * Shape::kQueryLanes; ++lane) {
+    for (int run = 0; run < rows * kQueryRuns; ++run) {
       float sum = 0;
       ST_UNROLL
-      for (int i = 0; i < kLaneHeads; ++i) {
-        sum = ptx::fma(widen((&my_number(2 * lane + i % 2))[i / 2 * 8 * device::kSlabRowBytes]),
-                       storage_.weights[group_][lane * kLaneHeads + i], sum);
+      for (int i = 0; i < kRunHeads; ++i) {
+        const int lane = run * (kRunHeads / kLaneHeads) + i / kLaneHeads;
+        const int eights = i % kLaneHeads / 2;
+        sum = ptx::fma(widen((&my_number(2 * lane + i % 2))[eights * 8 * device::kSlabRowBytes]),
+                       storage_.weights[group_][run * kRunHeads + i], sum);
       }
-      sums[0] += lane < Shape::kQueryLanes ? sum : 0;
-      sums[1] += lane < Shape::kQueryLanes ? 0 : sum;
+      sums[0] += run < kQueryRuns ? sum : 0;
+      if constexpr (kLinearQueries > 1) sums[1] += run < kQueryRuns ? 0 : sum;
     }
     ST_UNROLL
     for (int query = 0; query < kLinearQueries; ++query) {
@@ -148,7 +157,7 @@ class QueryLoader {
       ST_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         const auto number = static_cast<u8>(ptx::pack_e4m3(rest, 0));
-        my_number(kGroupHeads + query * kTerms + term) = number;
+        my_number(term_column(query, term)) = number;
         rest = (rest - widen(number)) * (1 << kTermBits);
       }
     }

@@ -69,6 +69,8 @@ enum class ScoringForm : u8 {
   /// Writes scratch whose rows hold the upper 16 bits of all their scores, and then the lower ones.
   /// They are whole blocks of keys long, and may be written outside their windows.
   kHalves,
+  /// A product has one query, not two. The scores' bits are the same.
+  kNarrow,
 };
 
 /// Vectors of numbers, which the kernel reads 16 bytes at a time.

@@ -1,7 +1,7 @@
 #pragma once
 
 // Index scores on Hopper. One wgmma multiplies 64 keys (rows) by 128 heads (columns), which are
-// those of one, two or four queries.
+// those of one, two or four queries. The narrow form has 64 columns, for one query.
 //
 // Warpgroup 0 produces: its warp `w` fills stage `w` of a ring with keys and scales. Each other
 // warpgroup keeps its own queries in shared memory, and all of them read every stage, so that one
@@ -24,7 +24,9 @@
 namespace sparsetile::indexer {
 
 template <device::Scalar kScalar, int kKeySlabs, int kPaddedHeads, ScoringForm kForm>
-struct HopperShape : ProductShape<kScalar, kKeySlabs, kPaddedHeads, kGroupHeads> {
+struct HopperShape : ProductShape<kScalar, kKeySlabs, kPaddedHeads,
+                                  kForm == ScoringForm::kNarrow ? kPaddedHeads : kGroupHeads> {
+  static constexpr bool kNarrow = kForm == ScoringForm::kNarrow;
   static constexpr bool kWritesHalves = kForm == ScoringForm::kHalves;
   using Storage = HopperStorage<kKeySlabs>;
   static constexpr int kGroups = Storage::kGroups;
@@ -33,7 +35,8 @@ struct HopperShape : ProductShape<kScalar, kKeySlabs, kPaddedHeads, kGroupHeads>
   /// See group_queries.cuh. With few heads it is common that no product is positive, and only the
   /// plain sum then gives the exact zeros that tie.
   static constexpr bool kLinear = HopperShape::kIsFp8 && kKeySlabs == 1 && kPaddedHeads > 32;
-  static constexpr int kLaneColumns = kLaneHeads + (kLinear ? kLinearColumns / 4 : 0);
+  static constexpr int kLaneColumns = HopperShape::kLaneHeads + (kLinear ? kLinearColumns / 4 : 0);
+  static_assert(!kNarrow || (kLinear && 2 * kPaddedHeads == kGroupHeads));
 };
 
 inline constexpr int kProducerRegisters = 80;
@@ -132,8 +135,8 @@ class Scorer {
  private:
   static constexpr int kStageKeys = Shape::kStageBlocks * kBlockKeys;
   static constexpr bool kHoldsSteps = Shape::kSlabs == 1;
-  /// Those of two blocks, so that one's are set while the other's are in use.
-  static constexpr int kHeldSteps = 2 * device::kSlabSteps;
+  /// In `score_all` those of two blocks, so that one's are set while the other's are in use.
+  static constexpr int kHeldSteps = (Shape::kNarrow ? 1 : 2) * device::kSlabSteps;
   /// What never changes of a step's two descriptors. A wgmma takes them from four neighbouring
   /// registers, which ptxas fills anew each time if it can see what they hold.
   struct HeldStep {
@@ -169,6 +172,7 @@ class Scorer {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(products);
+    if constexpr (Shape::kNarrow) return epilogue_.sum_heads_in_pairs(products, weights_);
     return epilogue_.sum_heads(products, weights_);
   }
 
@@ -196,7 +200,7 @@ ST_DEVICE void consume_keys(const ScoreParams& params, typename Shape::Storage& 
     const i32 rows = least(tile.rows - skipped, Shape::kProductRows);
     if (rows > 0) scorer.take(tile.row + skipped, rows);
     i32 first = tile.first_block;
-    if (Shape::kStageBlocks > 1 && rows > 0 && !shares_keys) {
+    if (Shape::kStageBlocks > 1 && !Shape::kNarrow && rows > 0 && !shares_keys) {
       for (; first + Shape::kStageBlocks <= tile.end_block; first += Shape::kStageBlocks, ++step) {
         ring.wait(step);
         scorer.score_all(KeyRing::stage(step), first);
