@@ -72,12 +72,21 @@ class StageLoader {
     }
   }
 
-  /// With plain loads, for any layout. A lane looks up one key of each 32.
-  ST_DEVICE void copy_rows(u8* stage, KeyScale* scales) const {
+  /// For any layout. A lane looks up one key of each 32, a round before its copy.
+  template <class Acquire>
+  ST_DEVICE void copy_rows(u8* stage, KeyScale* scales, const Acquire& acquire) const {
+    constexpr int kLanes = device::kWarpThreads;
+    const int lane = device::lane_index();
+    prefetch_entry(lane * (Shape::kStageBlocks * kBlockKeys / kLanes));
+    TableEntry entry = entry_of(lane);
+    acquire();
     ST_NO_UNROLL
-    for (int first = 0; first < count_; first += device::kWarpThreads) {
-      copy_run<device::kWarpThreads>(stage, scales, first, slot_of(first + device::lane_index()));
+    for (int first = 0; first < count_; first += kLanes) {
+      const Slot slot = slot_of(first + lane, entry);
+      entry = entry_of(first + kLanes + lane);
+      start_rows<kLanes>(stage, scales, first, slot);
     }
+    ptx::wait_for_copies();
     ptx::fence_async_proxy();
   }
 
@@ -87,51 +96,37 @@ class StageLoader {
   ST_DEVICE void start_rows(u8* stage, KeyScale* scales, int first, const Slot& mine) const {
     const Vectors& vectors = keys_.vectors;
     if (first >= count_) return;
-    if (vectors.access < device::kPieceBytes) return copy_run<kCount>(stage, scales, first, mine);
-    const int lane = device::lane_index();
-    const int piece = lane % 8;
-    const u64 offset = mine.page * vectors.strides[1] + mine.token * vectors.strides[2];
-    const u32 present = ptx::ballot(mine.page >= 0) >> lane / 8;
-    const u32 target = ptx::shared_address(stage) + slab_offset(first, 0);
-    ST_UNROLL
-    for (int ahead = 0; ahead < kCount; ahead += 4) {
-      const int row = ahead + lane / 8;
-      const auto source =
-          static_cast<i64>(u64{ptx::shuffle(static_cast<u32>(offset >> 32), row)} << 32 |
-                           ptx::shuffle(static_cast<u32>(offset), row));
-      ST_UNROLL
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        const int byte = slab * device::kSlabRowBytes + piece * device::kPieceBytes;
-        ptx::copy_async(
-            target + slab * device::kSlabBytes + first % kBlockKeys * device::kSlabRowBytes +
-                device::piece_offset(row, piece),
-            vectors.data + byte + source, (present >> ahead & 1) != 0 && byte < vectors.bytes);
-      }
+    if (vectors.access == device::kPieceBytes) {
+      start_pieces<kCount>(stage, first, mine);
+    } else if (vectors.access == sizeof(u32)) {
+      start_words<kCount>(stage, first, mine);
+    } else {
+      copy_bytes<kCount>(stage, first, mine);
     }
-    if (lane < kCount) start_scale(scales[first + lane], mine);
+    if (device::lane_index() < kCount) start_scale(scales[first + device::lane_index()], mine);
   }
 
   /// A hint to bring one key into L2.
   ST_DEVICE void prefetch(const Slot& slot) const {
     const Vectors& vectors = keys_.vectors;
     if (slot.page < 0) return;
-    const u8* row =
-        vectors.data + (slot.page * vectors.strides[1] + slot.token * vectors.strides[2]);
+    const u8* row = vectors.data + offset_of(slot);
     ST_NO_UNROLL
     for (int byte = 0; byte < vectors.bytes; byte += device::kSlabRowBytes)
       ptx::prefetch(row + byte);
   }
 
+  /// The same for its entry of the table.
+  ST_DEVICE void prefetch_entry(int key) const {
+    if (has_entry(key)) ptx::prefetch(entry_words(key));
+  }
+
   ST_DEVICE TableEntry entry_of(int key) const {
     TableEntry entry{};
-    const device::View<2>& table = keys_.table;
-    if (key >= existing_ || table.data == nullptr) return entry;
-    const bool wide = table.type == device::Scalar::kInt64;
-    const u32* words =
-        static_cast<const u32*>(table.data) +
-        device::offset_of(table, sequence_, keys_.page_size.divide(first_ + key)) * (wide ? 2 : 1);
+    if (!has_entry(key)) return entry;
+    const u32* words = entry_words(key);
     entry.low = words[0];
-    if (wide) entry.high = words[1];
+    if (entries_are_wide()) entry.high = words[1];
     return entry;
   }
 
@@ -147,6 +142,24 @@ class StageLoader {
  private:
   ST_DEVICE Slot slot_of(int key) const { return slot_of(key, entry_of(key)); }
 
+  ST_DEVICE bool has_entry(int key) const { return key < existing_ && keys_.table.data != nullptr; }
+  ST_DEVICE bool entries_are_wide() const { return keys_.table.type == device::Scalar::kInt64; }
+
+  ST_DEVICE const u32* entry_words(int key) const {
+    return static_cast<const u32*>(keys_.table.data) +
+           device::offset_of(keys_.table, sequence_, keys_.page_size.divide(first_ + key)) *
+               (entries_are_wide() ? 2 : 1);
+  }
+
+  ST_DEVICE i64 offset_of(const Slot& slot) const {
+    return slot.page * keys_.vectors.strides[1] + slot.token * keys_.vectors.strides[2];
+  }
+
+  ST_DEVICE static i64 offset_in_lane(u64 offset, int lane) {
+    return static_cast<i64>(u64{ptx::shuffle(static_cast<u32>(offset >> 32), lane)} << 32 |
+                            ptx::shuffle(static_cast<u32>(offset), lane));
+  }
+
   ST_DEVICE static u32 slab_offset(int key, int slab) {
     return (key / kBlockKeys * Shape::kSlabs + slab) * device::kSlabBytes;
   }
@@ -161,45 +174,72 @@ class StageLoader {
     }
   }
 
-  /// The kCount keys from `first` on, whose slots the lanes hold, with plain loads.
+  /// Eight lanes take a row.
   template <int kCount>
-  ST_DEVICE void copy_run(u8* stage, KeyScale* scales, int first, const Slot& mine) const {
-    KeyScale loaded[1];
-    load_scales(loaded, mine, 1);
-    ST_NO_UNROLL
-    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      if (keys_.vectors.access >= 4) {
-        copy_slab_rows<4, kCount>(stage, first, slab, mine);
-      } else {
-        copy_slab_rows<1, kCount>(stage, first, slab, mine);
+  ST_DEVICE void start_pieces(u8* stage, int first, const Slot& mine) const {
+    const Vectors& vectors = keys_.vectors;
+    const int lane = device::lane_index();
+    const int piece = lane % 8;
+    const i64 offset = offset_of(mine);
+    const u32 present = ptx::ballot(mine.page >= 0) >> lane / 8;
+    const u32 target = ptx::shared_address(stage) + slab_offset(first, 0);
+    ST_UNROLL
+    for (int ahead = 0; ahead < kCount; ahead += 4) {
+      const int row = ahead + lane / 8;
+      const i64 source = offset_in_lane(offset, row);
+      ST_UNROLL
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        const int byte = slab * device::kSlabRowBytes + piece * device::kPieceBytes;
+        ptx::copy_async(
+            target + slab * device::kSlabBytes + first % kBlockKeys * device::kSlabRowBytes +
+                device::piece_offset(row, piece),
+            vectors.data + byte + source, (present >> ahead & 1) != 0 && byte < vectors.bytes);
       }
     }
-    if (device::lane_index() < kCount) scales[first + device::lane_index()] = loaded[0];
   }
 
-  /// Eight lanes take a row.
-  template <int kAccess, int kCount>
-  ST_DEVICE void copy_slab_rows(u8* stage, int first, int slab, const Slot& mine) const {
+  /// The warp takes a row, so that memory still sees one request for it.
+  template <int kCount>
+  ST_DEVICE void start_words(u8* stage, int first, const Slot& mine) const {
     // The portable kernel's registers hold its queries.
-    constexpr int kBatch = kAccess == 1 ? 1 : device::kIsHopper ? 8 : 2;
+    constexpr int kBatch = device::kIsHopper ? 8 : 2;
     const Vectors& vectors = keys_.vectors;
+    const int lane = device::lane_index();
+    const i64 offset = offset_of(mine);
+    const u32 present = ptx::ballot(mine.page >= 0);
+    const u32 target = ptx::shared_address(stage) + slab_offset(first, 0) +
+                       first % kBlockKeys * device::kSlabRowBytes + lane % 4 * sizeof(u32);
+    ST_NO_UNROLL
+    for (int batch = 0; batch < kCount / kBatch; ++batch) {
+      ST_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = batch * kBatch + i;
+        const i64 source = offset_in_lane(offset, row);
+        ST_UNROLL
+        for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+          const int byte = slab * device::kSlabRowBytes + lane * int{sizeof(u32)};
+          ptx::copy_word_async(
+              target + slab * device::kSlabBytes + device::piece_offset(row, lane / 4),
+              vectors.data + byte + source, (present >> row & 1) != 0 && byte < vectors.bytes);
+        }
+      }
+    }
+  }
+
+  /// With plain loads. Eight lanes take a row.
+  template <int kCount>
+  ST_DEVICE void copy_bytes(u8* stage, int first, const Slot& mine) const {
     const int piece = device::lane_index() % 8;
     ST_NO_UNROLL
-    for (int row = device::lane_index() / 8; row < kCount; row += 4 * kBatch) {
-      device::Words4 pieces[kBatch];
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const Slot slot{ptx::shuffle(mine.page, row + 4 * i),
-                        ptx::shuffle(mine.token, row + 4 * i)};
-        pieces[i] = load_piece<kAccess, Shape::kNumberBytes>(
-            vectors, slot.page * vectors.strides[1] + slot.token * vectors.strides[2],
-            slab * device::kSlabRowBytes + piece * device::kPieceBytes, slot.page >= 0);
-      }
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int key = first + row + 4 * i;
+    for (int row = device::lane_index() / 8; row < kCount; row += 4) {
+      const Slot slot{ptx::shuffle(mine.page, row), ptx::shuffle(mine.token, row)};
+      const int key = first + row;
+      ST_NO_UNROLL
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
         const u32 offset = slab_offset(key, slab) + device::piece_offset(key % kBlockKeys, piece);
-        *reinterpret_cast<device::Words4*>(stage + offset) = pieces[i];
+        *reinterpret_cast<device::Words4*>(stage + offset) = load_piece<1, Shape::kNumberBytes>(
+            keys_.vectors, offset_of(slot),
+            slab * device::kSlabRowBytes + piece * device::kPieceBytes, slot.page >= 0);
       }
     }
   }

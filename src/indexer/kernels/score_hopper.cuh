@@ -72,8 +72,7 @@ ST_DEVICE void produce_keys(const ScoreParams& params, typename Shape::Storage& 
       if (params.keys.box_rows > 0) {
         loader.load_boxes(keys, storage.scales[stage], ring.full_barrier(step), acquire);
       } else {
-        acquire();
-        loader.copy_rows(keys, storage.scales[stage]);
+        loader.copy_rows(keys, storage.scales[stage], acquire);
       }
       ring.publish(step);
       meet_once();

@@ -14,12 +14,6 @@ ST_DEVICE device::Words4 load_piece(const Vectors& vectors, i64 offset, int firs
   const int bytes = present ? vectors.bytes - first : 0;
   if constexpr (kAccess == 16) {
     if (bytes > 0) piece = *reinterpret_cast<const device::Words4*>(vectors.data + offset + first);
-  } else if constexpr (kAccess == 4) {
-    ST_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (4 * i >= bytes) continue;
-      piece.word[i] = reinterpret_cast<const u32*>(vectors.data + offset + first)[i];
-    }
   } else {
     u64 low = 0;
     u64 high = 0;
