@@ -303,6 +303,31 @@ class StageLoader {
   i32 existing_;
 };
 
+/// After the schedule a block would wait for its queries and weights, and for its part of the
+/// table. So the blocks ask for all of those between them.
+ST_DEVICE void prefetch_small_inputs(const ScoreParams& params, int thread) {
+  constexpr int kFetchBytes = 64;
+  const Keys& keys = params.keys;
+  const Place place = place_of(params.rows, ptx::block_index() % params.rows.count);
+  const Vectors& q = params.q;
+  if (const int head = thread / 2, byte = thread % 2 * kFetchBytes;
+      head < params.heads && byte < q.bytes && q.access > 1) {
+    const int weight_bytes = params.weights.type == device::Scalar::kFloat32 ? 4 : 2;
+    ptx::prefetch(q.data + place.batch * q.strides[0] + place.query * q.strides[1] +
+                  head * q.strides[2] + byte);
+    ptx::prefetch(static_cast<const u8*>(params.weights.data) +
+                  device::offset_of(params.weights, place.batch, place.query, head) * weight_bytes);
+  }
+  const i32 sequences = keys.cold_sequences;
+  const int entry_bytes = keys.table.type == device::Scalar::kInt64 ? 8 : 4;
+  const i32 piece =
+      thread * most(ptx::block_count() / sequences, 1) + ptx::block_index() / sequences;
+  const i32 entry = piece * (kFetchBytes / entry_bytes);
+  if (static_cast<u32>(entry) >= keys.page_size.divide(params.rows.columns)) return;
+  ptx::prefetch(static_cast<const u8*>(keys.table.data) +
+                device::offset_of(keys.table, ptx::block_index() % sequences, entry) * entry_bytes);
+}
+
 /// Memory would be idle while the blocks work out their schedule. So they ask for the first keys of
 /// every sequence, which some block is likely to need. The last kThreads of a block's `2 *
 /// kThreads` do it, as they seldom have a row to describe.
@@ -313,6 +338,10 @@ ST_DEVICE void prefetch_first_keys(const ScoreParams& params) {
   const i32 sequences = params.keys.cold_sequences;
   const int thread = ptx::thread_index() - kThreads;
   if (sequences == 0 || thread < 0) return;
+  if constexpr (device::kIsHopper) {
+    if (thread == 0 && params.keys.box_rows > 0) ptx::prefetch_map(params.keys.map);
+    prefetch_small_inputs(params, thread);
+  }
   const StageLoader<Shape> loader(params, ptx::block_index() % sequences,
                                   ptx::block_index() / sequences * kBlocks, kBlocks);
   TableEntry entries[kRounds];
