@@ -56,7 +56,10 @@ TEST_F(PtxThreads, TheLastBlockSeesWhatOthersFenced) {
   Words expected{kBlocks * 32};
   expected.insert(expected.end(), in.begin(), in.end());
   expected.push_back(std::accumulate(in.begin(), in.end(), 0U));
-  EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected)), expected);
+  for (const int way : {0, 1}) {
+    EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected), with_args({way})),
+              expected);
+  }
 }
 
 TEST_F(PtxThreads, ASignalPublishesWhatCameBeforeIt) {

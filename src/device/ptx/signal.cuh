@@ -50,4 +50,14 @@ ST_DEVICE u64 nanoseconds() {
   return time;
 }
 
+/// As count_release, and this thread then sees what the earlier counters did and saw.
+ST_DEVICE u32 count_and_acquire(u32* address) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(old)
+               : "l"(address)
+               : "memory");
+  return old;
+}
+
 }  // namespace sparsetile::ptx

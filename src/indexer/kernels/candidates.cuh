@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.h"
 #include "device/ptx/pairs.cuh"
+#include "device/ptx/signal.cuh"
 #include "device/slab.cuh"
 #include "indexer/kernels/score_row.cuh"
 
@@ -317,37 +318,38 @@ ST_DEVICE bool join_lists(const SelectParams& params, SelectStorage& storage, Ca
   if (ptx::thread_index() == 0)
     meeting.parts[part] = {static_cast<u32>(list.count), storage.spread};
   ptx::sync_block();
-  bool last = false;
-  if (ptx::thread_index() == 0) {
-    ptx::fence_device();
-    last = ptx::atomic_add(&meeting.arrivals, 1) + 1 == static_cast<u32>(parts);
-    if (last) ptx::fence_device();
-  }
+  const bool last = ptx::thread_index() == 0 &&
+                    ptx::count_and_acquire(&meeting.arrivals) + 1 == static_cast<u32>(parts);
   if (!ptx::sync_threads_any(1, kSelectThreads, last)) return false;
 
+  // A pair of warps copies a list.
+  constexpr int kPairThreads = 2 * device::kWarpThreads;
+  constexpr int kBatch = 10;
+  const i32 pair = device::warp_index() / 2;
+  const u32 in_pair = ptx::thread_index() % kPairThreads;
+  Candidate batch[kBatch] = {};
+  const auto load_batch = [&](i32 other, u32 first, u32 count) {
+    const Candidate* source = list_of(other) + first;
+    ST_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kPairThreads < count) batch[i] = source[i * kPairThreads];
+    }
+  };
+  // Loading a list's start before its length is known saves a trip.
+  if (pair < parts) load_batch(pair, in_pair, params.capacity);
   const int lane = device::lane_index();
   const ListSummary summary = lane < parts ? meeting.parts[lane] : ListSummary{};
   const u32 up_to_mine = device::warp_inclusive_sum(summary.count);
   list.count = static_cast<i32>(ptx::shuffle(up_to_mine, device::kWarpThreads - 1));
   if (list.count > params.capacity) return true;
   if (device::warp_index() == 0) ptx::atomic_or(&storage.spread, summary.spread);
-  // A pair of warps copies a list.
-  constexpr int kPairThreads = 2 * device::kWarpThreads;
-  constexpr int kBatch = 10;
   ST_NO_UNROLL
-  for (i32 other = device::warp_index() / 2; other < parts;
-       other += kSelectThreads / kPairThreads) {
+  for (i32 other = pair; other < parts; other += kSelectThreads / kPairThreads) {
     const u32 count = ptx::shuffle(summary.count, other);
     const u32 begin = ptx::shuffle(up_to_mine, other) - count;
-    const Candidate* source = list_of(other);
     ST_NO_UNROLL
-    for (u32 first = ptx::thread_index() % kPairThreads; first < count;
-         first += kBatch * kPairThreads) {
-      Candidate batch[kBatch] = {};
-      ST_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kPairThreads < count) batch[i] = (source + first)[i * kPairThreads];
-      }
+    for (u32 first = in_pair; first < count; first += kBatch * kPairThreads) {
+      if (other != pair || first != in_pair) load_batch(other, first, count);
       ST_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i * kPairThreads >= count) continue;

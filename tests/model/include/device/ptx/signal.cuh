@@ -34,4 +34,6 @@ ST_DEVICE u32 compare_and_swap(u32* address, u32 expected, u32 value) {
   return old;
 }
 
+ST_DEVICE u32 count_and_acquire(u32* address) { return atomic_add(address, 1); }
+
 }  // namespace sparsetile::ptx
