@@ -147,9 +147,8 @@ class SelectLauncher {
                               .parts = plan_.parts,
                               .capacity = plan_.capacity,
                               .samples = plan_.samples};
-    gpu::launch(kernel_,
-                {std::int64_t{rows.count} * plan_.parts, plan_.shared_bytes, after_scoring},
-                &params, context_.stream);
+    const int blocks = std::min(plan_.blocks, rows.count * plan_.parts);
+    gpu::launch(kernel_, {blocks, plan_.shared_bytes, after_scoring}, &params, context_.stream);
   }
 
  private:

@@ -27,7 +27,7 @@ constexpr int kMaxSharedRows = 64;
 constexpr std::size_t kListBytes = std::size_t{16} << 20;
 constexpr std::int64_t kPitchMultiple = kBlockKeys;
 
-static_assert(kMaxColumns == 1 << kPositionBits);
+static_assert(kMaxColumns == 1 << kPositionBits && kMaxSharedRows <= kSelectThreads);
 
 template <int kSlabs>
 int storage_bytes(const gpu::DeviceFacts& facts) {
@@ -60,7 +60,9 @@ int capacity_for(int k, int samples, int columns, int room) {
 
 SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std::int64_t k,
                              std::int64_t pitch, const gpu::DeviceFacts& facts) {
-  SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows), .pitch = pitch};
+  SelectionPlan plan{.launch_rows = static_cast<int>(launch_rows),
+                     .blocks = static_cast<int>(launch_rows),
+                     .pitch = pitch};
   const auto length = static_cast<int>(columns);
   constexpr int kFixedBytes = sizeof(SelectStorage);
   constexpr int kRoomMultiple = kSampleMultiple / 2;
@@ -81,17 +83,18 @@ SelectionPlan plan_selection(std::int64_t launch_rows, std::int64_t columns, std
   const std::size_t meetings_at = round_up(plan.workspace_bytes, kWorkspaceAlignment);
   const std::size_t lists_at =
       round_up(meetings_at + launch_rows * sizeof(Meeting), kWorkspaceAlignment);
-  const std::size_t part_bytes = launch_rows * plan.capacity * sizeof(Candidate);
+  const std::size_t list_bytes = plan.capacity * sizeof(Candidate);
   const auto with_room =
-      static_cast<std::int64_t>((plan.workspace_bytes + kListBytes - lists_at) / part_bytes);
-  const std::int64_t parts =
-      std::min({facts.multiprocessors / launch_rows, with_room, std::int64_t{kMaxParts},
-                columns / std::max(kBlockColumns, plan.samples)});
+      static_cast<std::int64_t>((plan.workspace_bytes + kListBytes - lists_at) / list_bytes);
+  const std::int64_t most_blocks = std::min<std::int64_t>(facts.multiprocessors, with_room);
+  const std::int64_t parts = std::min({most_blocks - launch_rows + 1, std::int64_t{kMaxParts},
+                                       columns / std::max(kBlockColumns, plan.samples)});
   if (parts < 2) return plan;
+  plan.blocks = static_cast<int>(std::min(most_blocks, launch_rows * parts));
   plan.parts = static_cast<int>(parts);
   plan.meetings_at = meetings_at;
   plan.lists_at = lists_at;
-  plan.workspace_bytes = lists_at + parts * part_bytes;
+  plan.workspace_bytes = lists_at + plan.blocks * list_bytes;
   return plan;
 }
 

@@ -44,6 +44,8 @@ int key_box_rows(const Scoring& scoring, const gpu::DeviceFacts& facts);
 struct SelectionPlan {
   /// The most rows of one launch.
   int launch_rows = 0;
+  /// The most blocks of one launch, and of one row.
+  int blocks = 0;
   int parts = 1;
   /// Whether each block has a multiprocessor to itself.
   bool alone = false;

@@ -93,6 +93,22 @@ TEST_P(TopK, LongRows) {
   expect_right(1 << 22, 65536, [&](std::int64_t /*column*/) { return random_score(random, 1); });
 }
 
+TEST_P(TopK, UnevenRowsShareTheBlocks) {
+  constexpr std::int64_t kColumns = 100000;
+  Random random(4);
+  Array scores(DType::kFloat32, {3, kColumns}, Layout::kContiguous);
+  scores.fill_normal(random);
+  const std::vector<std::int64_t> calls[] = {
+      {kColumns, 70000, 9000}, {0, kColumns, 300}, {300, 9000, 0}};
+  for (const std::vector<std::int64_t>& lengths : calls) {
+    Array ends(DType::kInt32, {3}, Layout::kContiguous);
+    for (std::int64_t row = 0; row < 3; ++row) ends.set_integer(row, lengths[row]);
+    Array picks = unwritten_picks({3, 2048});
+    run_top_k(scores.on(device()), {.ends = ends.on(device())}, picks);
+    EXPECT_TRUE(are_top_k(picks, scores, {}, ends)) << "first of " << lengths[0];
+  }
+}
+
 SPARSETILE_TEST_ON(TopK, Backend::kCpu, Backend::kGpu);
 
 }  // namespace

@@ -43,7 +43,8 @@ foreach(shard 0 1)
 endforeach()
 
 # Two multiprocessors keep the others quick, but are too few to split a list in every way.
-add_test(NAME model.schedules COMMAND sparsetile_model_op_tests --gtest_filter=MlaSchedules.*)
+add_test(NAME model.schedules COMMAND sparsetile_model_op_tests
+  --gtest_filter=MlaSchedules.*:TopK.UnevenRowsShareTheBlocks/Gpu)
 set_property(TEST model.schedules PROPERTY ENVIRONMENT
   SPARSETILE_MODEL_MULTIPROCESSORS=7 SPARSETILE_REQUIRE_GPU=1)
 

@@ -302,10 +302,10 @@ ST_DEVICE void list_candidates(SelectStorage& storage, const ScoreRow<kForm>& ro
 /// Hands the list to the last of the row's blocks to come. Gives false in the others, and
 /// leaves that one with all their lists, end to end.
 ST_DEVICE bool join_lists(const SelectParams& params, SelectStorage& storage, CandidateList& list) {
-  const i32 parts = storage.parts;
-  const i32 first_block = storage.row * params.parts;
-  const i32 part = ptx::block_index() - first_block;
-  Meeting& meeting = params.meetings[storage.row];
+  const i32 parts = storage.task.parts;
+  const i32 part = storage.task.part;
+  const i32 first_block = ptx::block_index() - part;
+  Meeting& meeting = params.meetings[storage.task.row];
   const auto list_of = [&](i32 other) {
     return params.lists + (first_block + other) * params.capacity;
   };

@@ -206,11 +206,11 @@ struct SelectParams {
   Rows rows;
   Scores scores;
   device::View<3> picks;
-  /// With several parts: a meeting for each row, and room for `capacity` candidates for each part.
+  /// With several parts: a meeting for each row, and room for `capacity` candidates for each block.
   Meeting* meetings;
   Candidate* lists;
   i32 count;  // k
-  /// The blocks that share a row.
+  /// The most blocks that share a row.
   i32 parts;
   /// A multiple of 4.
   i32 capacity;
@@ -226,6 +226,13 @@ struct Bucket {
   u32 within;
 };
 
+/// A block's part of a row. A row's blocks are neighbours, and one with nothing to do has no parts.
+struct Task {
+  i32 row;
+  i32 part;
+  i32 parts;
+};
+
 /// The candidates' keys follow it, then their positions.
 struct alignas(16) SelectStorage {
   u32 bins[kBins + 1];
@@ -237,11 +244,10 @@ struct alignas(16) SelectStorage {
   u32 finalist_count;
   Candidate finalists[kMaxFinalists];
   Candidate last_winner;
-  /// The row's first pick, its number and the blocks that share it. They wait here, as the
-  /// registers are full of scores.
+  /// The row's first pick, and the block's task. They wait here, as the registers are full of
+  /// scores.
   i32* picks;
-  i32 row;
-  i32 parts;
+  Task task;
 };
 
 }  // namespace sparsetile::indexer

@@ -145,6 +145,31 @@ ST_DEVICE Window part_of(i32 origin, i32 rounds, i32 part, i32 parts) {
           origin + (part + 1) * rounds / parts * kBlockColumns};
 }
 
+/// Each row has a block, and the other blocks go to the long rows by their lengths, which only the
+/// device knows. The whole block calls it, after it has begun to clear `storage`.
+ST_DEVICE Task deal_blocks(const SelectParams& params, SelectStorage& storage) {
+  const i32 block = ptx::block_index();
+  if (params.parts == 1) return {block, 0, 1};
+  if (params.rows.count == 1) return {0, block, params.parts};
+  const i32 row = ptx::thread_index();
+  const bool exists = row < params.rows.count;
+  const i32 length = exists ? given_window(params.rows, place_of(params.rows, row)).length() : 0;
+  const u32 rounds = length >= kMinSharedColumns ? length / kBlockColumns : 0;
+  const u32 up_to_mine = device::warp_inclusive_sum(rounds);
+  ptx::sync_block();
+  const device::BlockSum sum = sum_warps(storage.counts[0], up_to_mine);
+  const auto spare = static_cast<u32>(ptx::block_count() - params.rows.count);
+  const auto spare_for = [&](u32 dealt) {
+    return static_cast<i32>(spare * dealt / most(sum.total, 1U));
+  };
+  const i32 before = spare_for(sum.before + up_to_mine - rounds);
+  const i32 parts = least(1 + spare_for(sum.before + up_to_mine) - before, params.parts);
+  const i32 part = block - (row + before);
+  if (exists && part >= 0 && part < parts) storage.task = {row, part, parts};
+  ptx::sync_block();
+  return storage.task;
+}
+
 /// With kAlone a block has a multiprocessor to itself.
 template <RowForm kForm, bool kAlone>
 ST_DEVICE void select_top(const SelectParams& params) {
@@ -152,19 +177,21 @@ ST_DEVICE void select_top(const SelectParams& params) {
   constexpr RowForm kListed = kHalved ? RowForm::kUpperHalves : kForm;
   // Loading ahead hides latency. Whole scores then take the registers of a second resident block.
   constexpr bool kLoadsAhead = kAlone || kHalved;
+  // The other variants run only where rows outnumber the multiprocessors.
+  constexpr bool kMayShare = kAlone || kForm == RowForm::kAny;
   auto& storage = *reinterpret_cast<SelectStorage*>(ptx::shared_memory());
   // The sample lies where the candidates will.
   auto* sample = reinterpret_cast<device::Words4*>(&storage + 1);
   u32* keys = reinterpret_cast<u32*>(sample);
   CandidateList list{keys, reinterpret_cast<i32*>(keys + params.capacity)};
-  const i32 row_number = ptx::block_index() / params.parts;
-  const i32 part = ptx::block_index() % params.parts;
-  const Place place = place_of(params.rows, row_number);
   static_assert(sizeof(SelectStorage) <= kSelectThreads * sizeof(device::Words4));
   if (auto* words = reinterpret_cast<device::Words4*>(&storage) + ptx::thread_index();
       words < sample) {
     *words = {};
   }
+  const Task task = kMayShare ? deal_blocks(params, storage) : Task{ptx::block_index(), 0, 1};
+  if (task.parts == 0) return;
+  const Place place = place_of(params.rows, task.row);
   const Window window = block_window<kSelectThreads>(params.rows, place);
   const ScoreRow<kListed> row(params.scores, place, window);
   const ScoreRow<kForm> exact_row(params.scores, place, window);
@@ -173,17 +200,16 @@ ST_DEVICE void select_top(const SelectParams& params) {
   const bool lists =
       !is_short && i64{rank} * window.length() < i64{params.capacity} * params.samples;
   const i32 rounds = ceil_div(window.end - row.origin, kBlockColumns);
-  const i32 parts = lists && window.length() >= kMinSharedColumns ? least(params.parts, rounds) : 1;
-  const Window columns = part_of(row.origin, rounds, part, parts);
+  const i32 parts = lists && window.length() >= kMinSharedColumns ? least(task.parts, rounds) : 1;
+  const Window columns = part_of(row.origin, rounds, task.part, parts);
   ptx::sync_block();
   if (ptx::thread_index() == 0) {
     storage.picks = device::address_of<i32>(params.picks, place.batch, place.query);
-    storage.row = row_number;
-    storage.parts = parts;
+    if constexpr (kMayShare) storage.task = {task.row, task.part, parts};
   }
   ptx::wait_for_previous_kernel();
 
-  if (part >= parts) return;
+  if (task.part >= parts) return;
   if (lists) {
     take_sample(row, sample, params.samples);
     WarpScores<kListed> scores;
@@ -191,7 +217,9 @@ ST_DEVICE void select_top(const SelectParams& params) {
     const u32 floor =
         find_floor<ScoreRow<kListed>::kLostBits>(storage, sample, params.samples, rank);
     list_candidates<kLoadsAhead>(storage, row, columns, scores, floor, list, params.capacity);
-    if (storage.parts > 1 && !join_lists(params, storage, list)) return;
+    if constexpr (kMayShare) {
+      if (storage.task.parts > 1 && !join_lists(params, storage, list)) return;
+    }
     if (list.count <= params.capacity && (list.count >= params.count || floor == kLowestKey)) {
       list.pad(floor);
       Winners winners;
