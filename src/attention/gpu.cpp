@@ -86,21 +86,25 @@ Rotation rotation_of(const Problem& problem) {
           .interleaved = rotation.interleaved};
 }
 
+Tiling tiling_of(const Problem& problem, const Plan& plan) {
+  const int group_heads = static_cast<int>(problem.group_heads());
+  return {.batch = mask::device_batch(problem.batch),
+          .kv_heads = device::Divisor::of(static_cast<u32>(problem.kv_heads())),
+          .step_shift = std::countr_zero(static_cast<u32>(plan.tiles.keys)),
+          .single = Cut::of(plan.single, group_heads),
+          .packed = Cut::of(plan.packed, group_heads),
+          .prefers_packed = problem.mask != nullptr && plan.packed.heads >= kHeadsForShortMasks};
+}
+
 ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const Context& context) {
   const std::int64_t streams = problem.q.shape[0] * problem.kv_heads();
-  const int group_heads = static_cast<int>(problem.group_heads());
   Partials partials = plan.partials;
   partials.joins = scratch<Job>(context, plan.joins_at);
   partials.softmax = scratch<PartialSoftmax>(context, plan.partial_softmax_at);
   partials.sums = scratch<float>(context, plan.partial_sums_at);
-  return {.batch = mask::device_batch(problem.batch),
-          .kv_heads = device::Divisor::of(static_cast<u32>(problem.kv_heads())),
+  return {.tiling = tiling_of(problem, plan),
           .section_streams = static_cast<u32>(streams / plan.schedule.blocks),
           .longer_sections = static_cast<u32>(streams % plan.schedule.blocks),
-          .step_shift = std::countr_zero(static_cast<u32>(plan.tiles.keys)),
-          .single = Cut::of(plan.single, group_heads),
-          .packed = Cut::of(plan.packed, group_heads),
-          .prefers_packed = problem.mask != nullptr && plan.packed.heads >= kHeadsForShortMasks,
           .visibility = visibility_of(problem),
           .work = {.tickets = scratch<u32>(context, 0),
                    .sections = scratch<Work::Section>(context, plan.sections_at),
@@ -135,7 +139,11 @@ AttentionParams attention_params(const Problem& problem, const Plan& plan,
       .partials = schedule.partials,
       .scale = problem.scale,
       .softcap = problem.softcap,
-      .tables = {mask::captures(problem.mask), mask::captures(problem.score)}};
+      .tables = {mask::captures(problem.mask), mask::captures(problem.score)},
+      .one_round = plan.one_round,
+      .streams = schedule.section_streams,
+      .passing_steps = schedule.passing_steps,
+      .tiling = schedule.tiling};
 }
 
 void launch_kernels(const Problem& problem, const Plan& plan, const Context& context) {
@@ -145,11 +153,12 @@ void launch_kernels(const Problem& problem, const Plan& plan, const Context& con
   const gpu::Kernel* join =
       plan.join.blocks == 0 ? nullptr : &gpu::load_kernel(join_kernel(), device);
 
-  const AttentionParams params =
-      attention_params(problem, plan, queue_schedule(problem, plan, context));
+  const ScheduleParams schedule = plan.one_round.jobs != 0 ? schedule_params(problem, plan, context)
+                                                           : queue_schedule(problem, plan, context);
+  const AttentionParams params = attention_params(problem, plan, schedule);
   gpu::launch(attend, plan.attend, &params, context.stream);
   if (join == nullptr) return;
-  const JoinParams join_params{params.results, params.work, params.partials};
+  const JoinParams join_params{params.results, params.work, params.partials, params.one_round};
   gpu::launch(*join, plan.join, &join_params, context.stream);
 }
 

@@ -122,6 +122,11 @@ std::int64_t most_splits(const Problem& problem, const Plan& plan) {
   return ceil_div<std::int64_t>(keys, step_keys) / kLeastSplitSteps;
 }
 
+int most_tile_rows(const Problem& problem, const Plan& plan) {
+  return static_cast<int>(
+      std::min<std::int64_t>(problem.queries() * plan.packed.heads, kMostTileRows));
+}
+
 /// Room for as many splits as the scheduler may make, whatever the lengths turn out to be.
 Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t tiles,
                        std::int64_t multiprocessors) {
@@ -135,8 +140,7 @@ Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t ti
                                        tiles * most_splits(problem, plan)) /
                               sections;
   if (splits < 2) return {};
-  const std::int64_t tile_rows =
-      std::min<std::int64_t>(problem.queries() * plan.packed.heads, kMostTileRows);
+  const std::int64_t tile_rows = most_tile_rows(problem, plan);
   const std::int64_t columns = std::int64_t{plan.parts} * plan.tiles.width;
   Partials partials{};
   partials.splits = static_cast<i32>(splits);
@@ -144,6 +148,46 @@ Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t ti
       splits * tile_rows, kPartialBytes / (sections * columns * std::int64_t{sizeof(float)})));
   partials.columns = static_cast<i32>(columns);
   return partials;
+}
+
+/// One round may leave a block idle for each tile that could be split, so it takes several blocks a
+/// tile. Fewer keep memory busy than the tensor cores, and in a short call the scheduler would make
+/// one round too.
+std::int64_t round_blocks_a_tile(const Problem& problem, const Plan& plan, std::int64_t blocks) {
+  if (plan.partials.splits == 0) return 1;
+  const Variant& variant = plan.variant;
+  const int rows = most_tile_rows(problem, plan);
+  const bool waits_for_memory =
+      rows <= device::kSlabRows && variant.aligned_keys && !variant.e4m3 && !variant.rotated;
+  if (!waits_for_memory) return 8;
+  const std::int64_t steps = plan.plane_tiles * most_splits(problem, plan) * kLeastSplitSteps;
+  return steps < 2 * worthwhile_steps<std::int64_t>(rows) * blocks ? 2 : 4;
+}
+
+/// Does without the scheduler, if the tiles are few enough.
+void plan_one_round(const Problem& problem, Plan& plan, std::int64_t multiprocessors) {
+  const std::int64_t blocks = multiprocessors / plan.parts;
+  const std::int64_t tiles = plan.plane_tiles;
+  if (plan.schedule.blocks != 1 || std::max(tiles, problem.batch.count) > kProducerThreads ||
+      tiles * round_blocks_a_tile(problem, plan, blocks) > blocks) {
+    return;
+  }
+  const Partials& partials = plan.partials;
+  const int rows = most_tile_rows(problem, plan);
+  const std::int64_t jobs =
+      partials.splits == 0
+          ? tiles
+          : std::min<std::int64_t>({blocks, partials.splits, partials.rows / rows});
+  if (jobs < tiles) return;
+  plan.one_round = {static_cast<i32>(jobs), rows};
+  plan.attend.blocks = jobs * plan.parts;
+  // It reads the lengths at once.
+  plan.attend.starts_early = false;
+  // Few blocks are all in place before the last split ends.
+  const std::int64_t warps = tiles * rows * ceil_div(partials.columns, kJoinColumns);
+  const std::int64_t filled = ceil_div<std::int64_t>(warps, kJoinWarps);
+  plan.join.blocks =
+      std::min(plan.join.blocks, std::max(filled, std::min(warps, multiprocessors / 2)));
 }
 
 void plan_cache(const Problem& problem, Plan& plan) {
@@ -261,6 +305,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
     plan.join = {.blocks = round_up(kJoinBlocksPerMultiprocessor * facts.multiprocessors, sections),
                  .starts_early = true};
   }
+  plan_one_round(problem, plan, facts.multiprocessors);
   plan_cache(problem, plan);
   lay_out_workspace(problem, plan);
   return plan;

@@ -43,7 +43,9 @@ struct Plan {
   int head_start_keys = 0;
   float passing_steps = 0;
   Partials partials{};  // without its addresses
+  OneRound one_round{};
 
+  /// Not launched for one round.
   gpu::Grid schedule;
   gpu::Grid attend;
   /// No blocks if the call splits nothing.

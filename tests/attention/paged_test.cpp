@@ -92,6 +92,20 @@ TEST_P(PagedAttention, LongKeysAreSplit) {
   EXPECT_TRUE(is_right(spec, device()));
 }
 
+TEST_P(PagedAttention, FewTilesAreSplitInOneRound) {
+  for (const auto& [blocks_a_tile, first_keys] : {std::pair{2, 900}, {8, 0}}) {
+    const std::int64_t sequences = std::max<std::int64_t>(processors() / blocks_a_tile, 1);
+    Case spec = step_of(kPaged, Lengths(sequences, 1), {first_keys});
+    spec.sink = true;
+    for (std::int64_t b = 1; b < sequences; ++b) spec.keys.push_back(b * b * 370 % 1500);
+    for (const bool ragged : {false, true}) {
+      spec.ragged = ragged;
+      spec.padding = ragged ? 0 : 600;
+      EXPECT_TRUE(is_right(spec, device()));
+    }
+  }
+}
+
 TEST_P(PagedAttention, MoreSequencesThanProcessors) {
   Case spec = step_of(kPaged, Lengths(3 * processors() + 1, 1), Lengths(3 * processors() + 1, 40));
   spec.keys[1] = 1500;

@@ -178,6 +178,16 @@ TEST(AttentionPlan, ScratchForSplitsIsBoundedHoweverWideTheTable) {
   EXPECT_EQ(make_plan(problem, kH100).join.blocks, 0);
 }
 
+TEST(AttentionPlan, FewTilesNeedNoScheduler) {
+  const auto jobs = [](const Problem& problem) { return make_plan(problem, kH100).one_round.jobs; };
+  EXPECT_EQ(jobs(decode_problem(1, 16, 2048)), 132);
+  EXPECT_EQ(jobs(decode_problem(8, 16, 256)), 132);
+  EXPECT_EQ(jobs(decode_problem(8, 16, 2048)), 0) << "long uneven sequences need several rounds";
+  EXPECT_EQ(jobs(decode_problem(16, 16, 8)), 128) << "nothing is split";
+  EXPECT_EQ(jobs(decode_problem(17, 16, 8)), 0);
+  EXPECT_FALSE(make_plan(decode_problem(1, 16, 2048), kH100).attend.starts_early);
+}
+
 TEST(AttentionPlan, NoCardTakesMoreScratchThanHopper) {
   std::vector problems{decode_problem(1, 16, 2048), decode_problem(64, 16, 256),
                        decode_problem(3, 16, 20)};

@@ -241,6 +241,7 @@ ST_DEVICE void attend(const AttentionParams& params) {
     Consumer<Block>(params, warp / kGroupWarps - 1).run();
     return;
   }
+  prepare_to_produce<Block, QueryLoader, KeyLoader>(params);
   ptx::shrink_registers<kProducerRegisters>();
   produce<Block, QueryLoader, KeyLoader>(params);
 }

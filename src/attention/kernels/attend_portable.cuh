@@ -188,6 +188,7 @@ ST_DEVICE void attend_portable(const AttentionParams& params) {
   if (warp_index() >= kGroupWarps) {
     consume_strips<Block>(params);
   } else {
+    prepare_to_produce<Block, QueryLoader, KeyLoader>(params);
     produce<Block, QueryLoader, KeyLoader>(params);
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Some microseconds pass between a block's start and its first load, while the scheduler runs and
-// the planner reads its list. In a decoding step every key will be read, the first ones first, so
+// Some microseconds pass between a block's start and its first load, while the schedule is made and
+// the planner reads it. In a decoding step every key will be read, the first ones first, so
 // the consumers use that time to ask L2 for those.
 
 #include "attention/kernels/block.cuh"

@@ -107,24 +107,58 @@ class RowJoin {
   float totals_[4] = {};
 };
 
-/// Each section has as many blocks. The schedule was complete before the attention kernel let this
-/// one begin.
-ST_DEVICE void join_splits(const JoinParams& params) {
-  const u32 sections = params.work.section_count;
-  const u32 section = ptx::block_index() % sections;
-  const u32 blocks = ptx::block_count() / sections;
-  const Work::Section counts = params.work.sections[section];
-  const Job* joins = params.partials.joins + section * (params.partials.splits / 2);
+struct Listing {
+  Job job;
+  QueryTile tile;
+};
+
+/// Shares out the rows of the tiles that `find(number)` gives, for this block among `blocks`.
+template <class Find>
+ST_DEVICE void join_tiles(const JoinParams& params, u32 tiles, u32 most_rows, u32 block, u32 blocks,
+                          Find find) {
   const u32 runs = ceil_div(params.results.columns, kJoinColumns);
   ST_NO_UNROLL
-  for (u32 unit = device::warp_index() * blocks + ptx::block_index() / sections;
-       unit < counts.joins * runs * counts.join_rows;
-       unit += kJoinThreads / device::kWarpThreads * blocks) {
-    const Job job = joins[unit % counts.joins];
-    const QueryTile tile = params.work.load_tile(job.tile);
-    const int row = static_cast<int>(unit / counts.joins / runs);
-    const int column = static_cast<int>(unit / counts.joins % runs) * kJoinColumns;
-    if (row < tile.rows()) RowJoin(params, job, tile, row, column).run();
+  for (u32 unit = device::warp_index() * blocks + block; unit < tiles * runs * most_rows;
+       unit += kJoinWarps * blocks) {
+    const int row = static_cast<int>(unit / tiles / runs);
+    const int column = static_cast<int>(unit / tiles % runs) * kJoinColumns;
+    const Listing found = find(unit % tiles);
+    const int rows = found.job.splits > 1 ? found.tile.rows() : 0;
+    if (row < rows) RowJoin(params, found.job, found.tile, row, column).run();
+  }
+}
+
+/// Each section has as many blocks. The schedule was complete before the attention kernel let this
+/// one begin.
+ST_DEVICE void join_sections(const JoinParams& params) {
+  const Work& work = params.work;
+  const u32 sections = work.section_count;
+  const u32 section = ptx::block_index() % sections;
+  const Work::Section counts = work.sections[section];
+  const Job* joins = params.partials.joins + section * (params.partials.splits / 2);
+  join_tiles(params, counts.joins, counts.join_rows, ptx::block_index() / sections,
+             ptx::block_count() / sections, [&](u32 number) {
+               const Job job = joins[number];
+               return Listing{job, work.load_tile(job.tile)};
+             });
+}
+
+/// The attention kernel lists the tiles itself, so they can be read only once it has ended. Each
+/// has a job at its own number, and one trip to memory brings both.
+ST_DEVICE void join_round(const JoinParams& params) {
+  const Work& work = params.work;
+  join_tiles(params, static_cast<u32>(work.plane_tiles), params.one_round.tile_rows,
+             ptx::block_index(), ptx::block_count(), [&](u32 number) {
+               ptx::wait_for_previous_kernel();
+               return Listing{work.jobs[number], work.load_tile(number)};
+             });
+}
+
+ST_DEVICE void join_splits(const JoinParams& params) {
+  if (params.one_round.jobs == 0) {
+    join_sections(params);
+  } else {
+    join_round(params);
   }
   // This kernel must not end before that one.
   if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();

@@ -18,15 +18,25 @@ inline constexpr int kWholeStepShift = 7;
 inline constexpr int kScheduleThreads = 1024;
 /// A counter a thread, three a warp, and four for the section.
 inline constexpr int kScheduleSharedBytes = (kScheduleThreads + kScheduleThreads / 32 * 3 + 4) * 4;
-inline constexpr int kJoinThreads = 256;
+inline constexpr int kJoinWarps = 8;
+inline constexpr int kJoinThreads = 32 * kJoinWarps;
 /// The columns of a row that one warp joins.
 inline constexpr int kJoinColumns = 128;
 /// With so many heads in a tile, a mask function runs on a quarter of the pairs.
 inline constexpr int kHeadsForShortMasks = 4;
 /// No split of a tile's keys has fewer steps.
 inline constexpr int kLeastSplitSteps = 2;
+/// For a tile's share of the splits. It outweighs rounding errors, but adds up to less than one
+/// row.
+inline constexpr float kShareMargin = 1.000002F;
 /// Splits fill the card at most this many times over.
 inline constexpr int kMostSplitRounds = 7;
+
+/// A split's steps far outweigh its results if it has so many.
+template <class T>
+constexpr T worthwhile_steps(T rows) {
+  return 8 + rows / 4;
+}
 
 /// How scores become logits, before any score function.
 enum class Scaling : u8 { kPositive, kAnySign, kSoftcap };
@@ -205,6 +215,58 @@ struct Results {
   bool has_words;
 };
 
+/// How one packing cuts the queries and heads of a key head into tiles.
+struct Cut {
+  Packing packing;
+  device::Divisor queries;
+  device::Divisor head_runs;
+
+  static constexpr Cut of(const Packing& packing, int group_heads) {
+    return {packing, device::Divisor::of(packing.queries),
+            device::Divisor::of(group_heads / packing.heads)};
+  }
+
+  constexpr u32 tiles(u32 count) const {
+    return queries.divide(count + queries.value - 1) * head_runs.value;
+  }
+};
+
+/// How a call's queries are cut into tiles.
+struct Tiling {
+  mask::DeviceBatch batch;
+  device::Divisor kv_heads;
+  i32 step_shift;  // log2 of a step's keys
+  /// A sequence takes `packed` if that makes fewer tiles, or as many and it `prefers_packed`.
+  Cut single;
+  Cut packed;
+  bool prefers_packed;
+};
+
+struct ScheduleParams {
+  Tiling tiling;
+  /// Each section has so many streams, and the first `longer_sections` one more.
+  u32 section_streams;
+  u32 longer_sections;
+  Visibility visibility;
+  Work work;
+  Partials partials;
+  /// That draw the items.
+  i32 blocks;
+  /// In a section of up to so many steps, keys with one reader pass through L2.
+  float passing_steps;
+  /// [sections, 2, sequences + kExtraRuns] for ragged queries, or null to use shared memory.
+  i32* runs;
+};
+
+/// Ragged queries have a run of padding at each end, and a last entry closes the list of runs.
+inline constexpr int kExtraRuns = 3;
+
+/// For a call of so few tiles that no block takes more than one item. It needs no scheduler.
+struct OneRound {
+  i32 jobs;       // the most; 0 in any other call
+  i32 tile_rows;  // the most
+};
+
 struct AttentionParams {
   Source q;
   Source k;
@@ -223,53 +285,18 @@ struct AttentionParams {
   float scale;
   float softcap;
   mask::Tables tables;
-};
-
-/// How one packing cuts the queries and heads of a key head into tiles.
-struct Cut {
-  Packing packing;
-  device::Divisor queries;
-  device::Divisor head_runs;
-
-  static constexpr Cut of(const Packing& packing, int group_heads) {
-    return {packing, device::Divisor::of(packing.queries),
-            device::Divisor::of(group_heads / packing.heads)};
-  }
-
-  constexpr u32 tiles(u32 count) const {
-    return queries.divide(count + queries.value - 1) * head_runs.value;
-  }
-};
-
-struct ScheduleParams {
-  mask::DeviceBatch batch;
-  device::Divisor kv_heads;
-  /// Each section has so many streams, and the first `longer_sections` one more.
-  u32 section_streams;
-  u32 longer_sections;
-  i32 step_shift;  // log2 of a step's keys
-  /// A sequence takes `packed` if that makes fewer tiles, or as many and it `prefers_packed`.
-  Cut single;
-  Cut packed;
-  bool prefers_packed;
-  Visibility visibility;
-  Work work;
-  Partials partials;
-  /// That draw the items.
-  i32 blocks;
-  /// In a section of up to so many steps, keys with one reader pass through L2.
+  OneRound one_round;
+  // For that round, as in ScheduleParams.
+  u32 streams;
   float passing_steps;
-  /// [sections, 2, sequences + kExtraRuns] for ragged queries, or null to use shared memory.
-  i32* runs;
+  Tiling tiling;
 };
-
-/// Ragged queries have a run of padding at each end, and a last entry closes the list of runs.
-inline constexpr int kExtraRuns = 3;
 
 struct JoinParams {
   Results results;
   Work work;
   Partials partials;
+  OneRound one_round;
 };
 
 }  // namespace sparsetile::attn

@@ -57,6 +57,7 @@ class Planner {
 
   /// Tickets count through all sections, and only grow.
   ST_DEVICE bool draw_in_lane(bool first) const {
+    if (params_.one_round.jobs != 0) return first && job().splits != 0;
     const Work& work = params_.work;
     Control& own = Block::control();
     if (first) own.items_before = own.section = 0;

@@ -4,6 +4,7 @@
 
 #include "attention/kernels/converters.cuh"
 #include "attention/kernels/loaders.cuh"
+#include "attention/kernels/one_round.cuh"
 #include "attention/kernels/planner.cuh"
 
 namespace sparsetile::attn {
@@ -58,6 +59,17 @@ ST_DEVICE void load_steps(const AttentionParams& params) {
   }
   QueryLoader::finish();
   KeyLoader::finish();
+}
+
+/// Comes before `produce`, and before the warps give registers away.
+template <class Block, class QueryLoader, class KeyLoader>
+ST_DEVICE void prepare_to_produce(const AttentionParams& params) {
+  if (params.one_round.jobs == 0) return;
+  // No scheduler runs while the maps come.
+  QueryLoader::prepare(params.packed_q);
+  KeyLoader::prepare(params.k.map);
+  KeyLoader::prepare(params.v.map);
+  schedule_one_round<Block>(params);
 }
 
 template <class Block, class QueryLoader, class KeyLoader>

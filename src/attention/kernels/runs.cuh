@@ -4,53 +4,52 @@
 // their tiles. Run r holds sequence r - 1; the first and the last are padding.
 
 #include "attention/kernels/params.h"
+#include "attention/kernels/teams.cuh"
 #include "device/view.cuh"
-#include "device/warp.cuh"
 #include "mask/kernels/range.h"
 #include "mask/kernels/sequences.cuh"
 
 namespace sparsetile::attn {
 
-inline constexpr int kScheduleWarps = kScheduleThreads / device::kWarpThreads;
-
-ST_DEVICE const Cut& cut_for(const ScheduleParams& params, int queries) {
-  const u32 bound = params.single.tiles(queries) + (params.prefers_packed ? 1 : 0);
-  return params.packed.tiles(queries) < bound ? params.packed : params.single;
+ST_DEVICE const Cut& cut_for(const Tiling& tiling, int queries) {
+  const u32 bound = tiling.single.tiles(queries) + (tiling.prefers_packed ? 1 : 0);
+  return tiling.packed.tiles(queries) < bound ? tiling.packed : tiling.single;
 }
 
 /// Of a sequence, for each key head.
-ST_DEVICE u32 count_tiles(const ScheduleParams& params, int queries) {
-  return mask::least(params.packed.tiles(queries), params.single.tiles(queries));
+ST_DEVICE u32 count_tiles(const Tiling& tiling, int queries) {
+  return mask::least(tiling.packed.tiles(queries), tiling.single.tiles(queries));
 }
 
+template <class Team>
 class Runs {
  public:
   /// `memory` has room for two numbers a run.
-  ST_DEVICE Runs(const ScheduleParams& params, i32* memory)
-      : params_(params), count_(params.batch.count + kExtraRuns), rows_(memory) {}
+  ST_DEVICE Runs(const Tiling& tiling, i32* memory)
+      : tiling_(tiling), count_(tiling.batch.count + kExtraRuns), rows_(memory) {}
 
-  /// The whole block calls it. Gives the number of tiles.
-  ST_DEVICE int find(u32 (&scratch)[kScheduleWarps]) const {
-    const mask::DeviceBatch& batch = params_.batch;
-    for (int first = 0; first < count_; first += kScheduleThreads) {
+  /// The whole team calls it. Gives the number of tiles.
+  ST_DEVICE int find(typename Team::Scratch& scratch) const {
+    const mask::DeviceBatch& batch = tiling_.batch;
+    for (int first = 0; first < count_; first += Team::kThreads) {
       const int run = first + ptx::thread_index();
       int row = run == 0 ? 0 : batch.queries;
       if (run > 0 && run < count_ - 1) {
         row = mask::read_clamped(batch.q_starts, run - 1, first == 0 ? 0 : rows_[first - 1], row);
       }
-      row = running_maximum(row, scratch);
+      row = Team::running_maximum(row, scratch);
       if (run < count_) rows_[run] = row;
-      ptx::sync_block();
+      Team::meet();
     }
     int total = 0;
-    for (int first = 0; first < count_; first += kScheduleThreads) {
+    for (int first = 0; first < count_; first += Team::kThreads) {
       const int run = first + ptx::thread_index();
-      const u32 tiles = run < count_ - 1 ? count_tiles(params_, rows_[run + 1] - rows_[run]) : 0;
-      const device::BlockSum sum = device::block_sum(tiles, scratch);
+      const u32 tiles = run < count_ - 1 ? count_tiles(tiling_, rows_[run + 1] - rows_[run]) : 0;
+      const device::BlockSum sum = Team::sum(tiles, scratch);
       if (run < count_) first_tiles()[run] = total + static_cast<int>(sum.before);
       total += static_cast<int>(sum.total);
     }
-    ptx::sync_block();
+    Team::meet();
     return total;
   }
 
@@ -69,33 +68,13 @@ class Runs {
   ST_DEVICE mask::DeviceSequence sequence(int run) const {
     const int row = rows_[run];
     if (run == 0 || run == count_ - 2) return {row, rows_[run + 1] - row, 0, 0, 0};
-    return mask::sequence_at(params_.batch, run - 1, row);
+    return mask::sequence_at(tiling_.batch, run - 1, row);
   }
 
  private:
   ST_DEVICE i32* first_tiles() const { return rows_ + count_; }
 
-  ST_DEVICE static int running_maximum_in_warp(int value) {
-    ST_UNROLL
-    for (int distance = 1; distance < device::kWarpThreads; distance *= 2) {
-      value =
-          mask::most(value, ptx::shuffle(value, mask::most(device::lane_index() - distance, 0)));
-    }
-    return value;
-  }
-
-  /// The largest value of this thread and those below it.
-  ST_DEVICE static int running_maximum(int value, u32 (&scratch)[kScheduleWarps]) {
-    const int lane = device::lane_index();
-    const int warp = device::warp_index();
-    value = running_maximum_in_warp(value);
-    if (lane == device::kWarpThreads - 1) scratch[warp] = value;
-    ptx::sync_block();
-    const int below = running_maximum_in_warp(lane < warp ? static_cast<int>(scratch[lane]) : 0);
-    return mask::most(value, ptx::shuffle(below, device::kWarpThreads - 1));
-  }
-
-  const ScheduleParams& params_;
+  const Tiling& tiling_;
   int count_;
   i32* rows_;  // each run's first, and then each run's first tile
 };

@@ -62,9 +62,9 @@ class Splitter {
         over(static_cast<float>(params.blocks), static_cast<float>(ptx::block_count()));
     const float room = mask::least(static_cast<float>(params.partials.splits),
                                    over(static_cast<float>(params.partials.rows), split_rows));
-    const float worthwhile_steps = 8 + split_rows / 4;
     float rounds = mask::least<float>(
-        over(mask::least(over(steps, worthwhile_steps), room), blocks), kMostSplitRounds);
+        over(mask::least(over(steps, worthwhile_steps(split_rows)), room), blocks),
+        kMostSplitRounds);
     const float whole_rounds = over(static_cast<float>(long_tiles), blocks);
     const auto begun_rounds = static_cast<float>(static_cast<int>(whole_rounds + 0.999F));
     if (rounds >= kRoundsForFillers && whole_rounds < kFullEnough * begun_rounds) {
@@ -72,9 +72,7 @@ class Splitter {
     } else {
       rounds = static_cast<float>(device::clamp(static_cast<int>(rounds), 1, kMostEvenRounds));
     }
-    // The margin outweighs rounding errors, but adds up to less than one row.
-    constexpr float kMargin = 1.000002F;
-    splits_per_step_ = over(mask::least(rounds * blocks, room) * kMargin,
+    splits_per_step_ = over(mask::least(rounds * blocks, room) * kShareMargin,
                             steps + static_cast<float>(filler_weight_ - 1) * filler_steps);
   }
 
