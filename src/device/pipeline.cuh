@@ -48,6 +48,8 @@ class Pipeline {
 
   ST_DEVICE void acquire(u32 step) const { ptx::mbarrier_wait(empty_barrier(step), lap(step) ^ 1); }
   ST_DEVICE void wait(u32 step) const { ptx::mbarrier_wait(full_barrier(step), lap(step)); }
+  /// Stands for `wait` if it gives true. Its answer can be on its way during other work.
+  ST_DEVICE bool has(u32 step) const { return ptx::mbarrier_test(full_barrier(step), lap(step)); }
   // A whole warp calls these, and counts as one arrival.
   ST_DEVICE void publish(u32 step) const { ptx::mbarrier_arrive_as_warp(full_barrier(step)); }
   ST_DEVICE void release(u32 step) const { ptx::mbarrier_arrive_as_warp(empty_barrier(step)); }

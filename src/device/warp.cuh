@@ -20,6 +20,9 @@ ST_DEVICE T uniform(T value) {
   return ptx::shuffle(value, 0);
 }
 
+/// Hides how a value was made, so that the compiler neither makes it again nor moves it ahead.
+ST_DEVICE u32 opaque(u32 value) { return ptx::shuffle(value, lane_index()); }
+
 ST_DEVICE int warp_index() { return uniform(ptx::thread_index() / kWarpThreads); }
 
 /// The sum over this lane and the lanes below it.

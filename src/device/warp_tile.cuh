@@ -13,20 +13,27 @@
 
 namespace sparsetile::device {
 
+/// As square_address, from this lane's address in the first square.
+template <ptx::Major kMajor, int kPitch>
+ST_DEVICE u32 square_from(u32 corner, int first, int step) {
+  constexpr bool kSumsColumns = kMajor == ptx::Major::kK;
+  const u32 row = kSumsColumns ? first : step * kStepDepth;
+  const u32 column_step = kSumsColumns ? step : static_cast<u32>(first) / kStepDepth;
+  return (corner ^ (column_step % kSlabSteps * 2 * kPieceBytes)) +
+         (column_step / kSlabSteps * kPitch + row * kSlabRowBytes);
+}
+
 /// The address that this lane passes to move 16 x 16 numbers as four matrices. Its own matrix lies
 /// `summed_half` eights along the summed dimension and `other_half` along the other.
 template <ptx::Major kMajor, int kPitch>
 ST_DEVICE u32 square_address(u32 slabs, int first, int step, int summed_half, int other_half) {
   constexpr bool kSumsColumns = kMajor == ptx::Major::kK;
-  const u32 row = kSumsColumns ? first : step * kStepDepth;
-  const u32 column_step = kSumsColumns ? step : static_cast<u32>(first) / kStepDepth;
   // The lane's part is apart from the rest, so that most of a tile's addresses differ by constants.
   // The swizzle is applied last, or a loop would keep each of its four forms in a register.
   const u32 in_square =
       piece_offset((kSumsColumns ? other_half : summed_half) * 8 + lane_index() % 8,
                    kSumsColumns ? summed_half : other_half);
-  return ((slabs + in_square) ^ (column_step % kSlabSteps * 2 * kPieceBytes)) +
-         (column_step / kSlabSteps * kPitch + row * kSlabRowBytes);
+  return square_from<kMajor, kPitch>(slabs + in_square, first, step);
 }
 
 template <ptx::Major kMajor, int kPitch>

@@ -164,6 +164,8 @@ void mbarrier_arrive(u32 barrier) {
 
 void mbarrier_expect_bytes(u32 barrier, u32 bytes) { count_on_mbarrier(barrier, 0, -i64{bytes}); }
 
+bool mbarrier_test(u32 barrier, u32 parity) { return mbarrier_at(barrier).phase % 2 != parity; }
+
 // A woken thread looks again, so one that two phases pass by is stuck, as on the card.
 void mbarrier_wait(u32 barrier, u32 parity) {
   if (parity > 1) fault("mbarrier_wait: parity {} is neither 0 nor 1", parity);

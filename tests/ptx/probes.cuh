@@ -248,8 +248,13 @@ ST_DEVICE void handover(const Params& params) {
       }
       ptx::arrive_after_copies(full);
     } else {
-      ptx::mbarrier_wait(full, round % 2);
-      for (int i = lane; i < 128; i += 32) params.out[round * 128 + i] = shared_words()[i];
+      if (!ptx::mbarrier_test(full, round % 2)) ptx::mbarrier_wait(full, round % 2);
+      // This phase has ended, and the next cannot yet.
+      const bool is_right =
+          ptx::mbarrier_test(full, round % 2) && !ptx::mbarrier_test(full, (round + 1) % 2);
+      for (int i = lane; i < 128; i += 32) {
+        params.out[round * 128 + i] = is_right ? shared_words()[i] : ~0U;
+      }
       ptx::mbarrier_arrive(empty);
     }
   }

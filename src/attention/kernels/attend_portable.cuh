@@ -6,8 +6,9 @@
 //   scores[16, keys] = q[16, D] * k^T
 //   out[16, Dv]     += weights * v
 //
-// Warps w and w + 4 share a scheduler. Left alone they run in step, and leave shared memory idle
-// during their exponentials. So they meet once a step: the first after its sum, the second before.
+// The peaks of the logits are checked first. The exponentials then need no second try, and run
+// among the sum's products. Barriers are tested among the products before, so most steps wait for
+// none.
 
 #include "attention/kernels/epilogue.cuh"
 #include "attention/kernels/logits.cuh"
@@ -24,7 +25,9 @@ class Strip {
   ST_DEVICE Strip(const AttentionParams& params, const Item& item)
       : params_(params),
         strip_(strip_in(item)),
-        queries_(Block::address(Block::query_buffer(item.number))) {}
+        corners_(opaque(b_address<Major::kK, kKeyPitch>(0, 0, 0) << kKeyCornerShift |
+                        (Block::query_buffer(item.number) + consumer_warp() * kStripBytes +
+                         b_address<Major::kMN, kKeyPitch>(0, 0, 0)))) {}
 
   /// Of the item's tile.
   ST_DEVICE static int strip_in(const Item& item) {
@@ -36,13 +39,23 @@ class Strip {
     ST_UNROLL
     for (int k = 0; k < kHeldSteps; ++k) load_queries(held_[k], k);
     ptx::sync_warp();
+    Block::keys().wait(step);
     while (true) {
-      Block::keys().wait(step);
-      if (flags != 0 || !weigh_plainly(step)) weigh_carefully(step, flags);
-      Block::keys().release(step);
-      flags = sum(step);
+      Scores logits;
+      const bool can_sum = score(logits, step);
+      const float scale = late_scale<Block>(params_, Block::entry(step).item);
+      if (ptx::ballot((flags != 0) | !can_sum | nears_limit(logits, scale)) != 0) {
+        prepare(logits, scale, step, flags);
+        Block::values().wait(step);
+        Block::queue().wait(step + 1);
+      }
+      // These come ahead, or the first product would be short of registers on Ampere.
+      const Weights first = weigh(logits, scale, 0);
+      flags = uniform(Block::entry(step + 1).flags);
+      const bool has_keys = sum(logits, scale, first, step);
       if (flags & (Step::kFirst | Step::kStop)) break;
       Block::queue().release(step++);
+      if (!has_keys) Block::keys().wait(step);
     }
     const Item& item = Block::entry(step).item;
     if constexpr (!Block::kStagesInQueries) Block::queries().release(item.number);
@@ -57,97 +70,116 @@ class Strip {
   using Scores = float[Block::kKeys / 2];
   static constexpr Half kType = Block::kType;
   static constexpr int kDepthSteps = Block::kDepth / kStepDepth;
+  /// Only the plainest loop has registers to spare, and it has fewer in Blackwell's code.
+  static constexpr bool kIsPlain = Block::kScaling == Scaling::kPositive &&
+                                   !Block::Functions::kHasMask && !Block::Functions::kHasScore &&
+                                   !Block::kConverts && Block::kDepth <= 2 * kSlabColumns;
   /// The queries' first slab stays in registers, which frees its memory for staging. The longest
   /// steps need those registers, and gain least from them.
-  static constexpr bool kHolds = Block::kStagesInQueries || Block::kKeys < kMostStepKeys;
-  /// A second slab spares shared memory 6% of its reads. Only the plainest loop has the registers
-  /// for it, and not in Blackwell's code.
-  static constexpr bool kHoldsTwo = Block::kScaling == Scaling::kPositive &&
-                                    !Block::Functions::kHasMask && !Block::Functions::kHasScore &&
-                                    !Block::kConverts && kArch < 100 &&
-                                    Block::kDepth <= 2 * kSlabColumns;
+  static constexpr bool kHolds =
+      Block::kStagesInQueries || (Block::kKeys < kMostStepKeys && (kIsPlain || kArch < 100));
+  /// A second slab spares shared memory 6% of its reads.
+  static constexpr bool kHoldsTwo = kIsPlain && kArch < 100;
   static constexpr int kHeldSteps =
       kHolds ? mask::least(kDepthSteps, (kHoldsTwo ? 2 : 1) * kSlabSteps) : 0;
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
   static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
+  static constexpr u32 kStripBytes = kWarpRows * kSlabRowBytes;
+  static constexpr int kKeyCornerShift = 20;
+
+  /// Of 16 keys.
+  struct Weights {
+    u32 fragment[1][4];
+    float sums[2];
+  };
+
+  // This lane's offsets in the first square of 16 x 16 numbers. The lanes of a left operand lie as
+  // those of a transposed right one.
+  ST_DEVICE u32 key_corner() const { return corners_ >> kKeyCornerShift; }
+  ST_DEVICE u32 query_corner() const { return corners_ % (1 << kKeyCornerShift); }
+  ST_DEVICE u32 value_corner() const { return corners_ % kStripBytes; }
 
   ST_DEVICE void load_queries(u32 (&fragment)[4], int k) const {
-    load_a<Major::kK, kQueryPitch>(fragment, queries_, consumer_warp() * kWarpRows, k);
+    ptx::load_matrices(fragment,
+                       square_from<Major::kK, kQueryPitch>(Block::address(query_corner()), 0, k));
   }
 
-  /// For a step that hides nothing. It has no branch, so the first exponentials run among the last
-  /// products. It gives false if a reference may have to be raised: no logit is kept for that.
-  ST_DEVICE bool weigh_plainly(u32 step) {
-    Scores logits;
-    score(logits, step);
-    float sums[2];
-    exponentiate<kType>(logits, scale_in(step), softmax_, weights_, sums);
-    if (may_have_outgrown(sums)) return false;
-    add(sums);
-    return true;
+  template <Major kMajor, int kCount>
+  ST_DEVICE static void multiply(float (&d)[kCount], const u32 (&a)[4], u32 corner, int k) {
+    u32 addresses[kCount / 8];
+    ST_UNROLL
+    for (int j = 0; j < kCount / 8; ++j) {
+      addresses[j] = square_from<kMajor, kKeyPitch>(corner, j * kStepDepth, k);
+    }
+    ptx::mma_from_shared<kType, kMajor>(d, a, addresses);
   }
 
-  ST_DEVICE void weigh_carefully(u32 step, u32 flags) {
-    Scores logits;
-    score(logits, step);
-    hide(logits, visible_slots<Block>(params_, Block::entry(step), flags, strip_));
-    float factors[2];
-    raise_references(logits, scale_in(step), softmax_, factors);
-    scale_rows(out_, factors);
-    float sums[2];
-    exponentiate<kType>(logits, scale_in(step), softmax_, weights_, sums);
-    add(sums);
-  }
-
-  ST_DEVICE float scale_in(u32 step) const {
-    return late_scale<Block>(params_, Block::entry(step).item);
-  }
-
-  ST_DEVICE void add(const float (&sums)[2]) {
-    softmax_[0].sum += sums[0];
-    softmax_[1].sum += sums[1];
-  }
-
-  ST_DEVICE void score(Scores& logits, u32 step) const {
-    const u32 keys = Block::address(Block::key_buffer(step));
+  /// Gives true if the step's values and the next step have come.
+  ST_DEVICE bool score(Scores& logits, u32 step) const {
+    const u32 keys = Block::address(Block::key_buffer(step)) + key_corner();
     clear(logits);
     ST_UNROLL
     for (int k = 0; k < kHeldSteps; ++k) {
-      warp_product<kType, Major::kK, kKeyPitch>(logits, held_[k], keys, 0, k);
+      multiply<Major::kK>(logits, held_[k], keys, k);
     }
     ST_UNROLL
     for (int k = kHeldSteps; k < kDepthSteps; ++k) {
       u32 queries[4];
       load_queries(queries, k);
-      warp_product<kType, Major::kK, kKeyPitch>(logits, queries, keys, 0, k);
+      multiply<Major::kK>(logits, queries, keys, k);
     }
+    const bool can_sum = Block::values().has(step) & Block::queue().has(step + 1);
+    Block::keys().release(step);
     transform_scores<Block>(logits, params_, Block::entry(step), strip_);
+    return can_sum;
   }
 
-  /// Gives the next step's flags, whose load hides among the products.
-  ST_DEVICE u32 sum(u32 step) {
-    const u32 values = Block::address(Block::value_buffer(step));
-    const bool meets = has_partner(Block::entry(step).item);
-    if (ptx::ballot(meets && strip_ >= kGroupWarps) != 0) meet_partner();
-    Block::values().wait(step);
-    const u32 next_flags = Block::await_step(step + 1);
+  /// Whether one of this thread's logits may have outgrown its reference.
+  ST_DEVICE bool nears_limit(const Scores& logits, float scale) const {
+    float peaks[2] = {ptx::max(logits[0], logits[1]), ptx::max(logits[2], logits[3])};
+    ST_UNROLL
+    for (int i = 4; i < Block::kKeys / 2; ++i)
+      peaks[i / 2 % 2] = ptx::max(peaks[i / 2 % 2], logits[i]);
+    // This rounds differently from `rebase`, which has the last word.
+    return ptx::max(ptx::fma(peaks[0], scale, -softmax_[0].reference),
+                    ptx::fma(peaks[1], scale, -softmax_[1].reference)) > SoftmaxRow::kSlack - 1;
+  }
+
+  /// Changes no bit of a row that hides nothing and keeps its reference.
+  ST_DEVICE void prepare(Scores& logits, float scale, u32 step, u32 flags) {
+    hide(logits, visible_slots<Block>(params_, Block::entry(step), flags, strip_));
+    float factors[2];
+    raise_references(logits, scale, softmax_, factors);
+    scale_rows(out_, factors);
+    // Loading the second slab again lends its registers to the masks.
+    ST_UNROLL
+    for (int k = kSlabSteps; k < kHeldSteps; ++k) load_queries(held_[k], k);
+  }
+
+  /// For the `k`th 16 keys.
+  ST_DEVICE Weights weigh(const Scores& logits, float scale, int k) const {
+    float some[8];
+    ST_UNROLL
+    for (int i = 0; i < 8; ++i) some[i] = logits[8 * k + i];
+    Weights weights;
+    exponentiate<kType>(some, scale, softmax_, weights.fragment, weights.sums);
+    return weights;
+  }
+
+  /// Gives true if the next step's keys have come.
+  ST_DEVICE bool sum(const Scores& logits, float scale, const Weights& first, u32 step) {
+    const u32 values = Block::address(Block::value_buffer(step)) + value_corner();
     ST_UNROLL
     for (int k = 0; k < kKeySteps; ++k) {
-      warp_product<kType, Major::kMN, kKeyPitch>(out_, weights_[k], values, 0, k);
+      const Weights weights = k == 0 ? Weights{first} : weigh(logits, scale, k);
+      softmax_[0].sum += weights.sums[0];
+      softmax_[1].sum += weights.sums[1];
+      multiply<Major::kMN>(out_, weights.fragment[0], values, k);
     }
+    const bool has_keys = Block::keys().has(step + 1);
     Block::values().release(step);
-    if (ptx::ballot(meets && strip_ < kGroupWarps) != 0) meet_partner();
-    return next_flags;
-  }
-
-  /// Whether the other warp of this one's scheduler has rows too.
-  ST_DEVICE bool has_partner(const Item& item) const {
-    return Block::kConsumerWarps > kGroupWarps && (strip_ | kGroupWarps) * kWarpRows < item.rows;
-  }
-
-  ST_DEVICE void meet_partner() const {
-    ptx::sync_threads(1 + (strip_ & (kGroupWarps - 1)), 2 * kWarpThreads);
+    return has_keys;
   }
 
   ST_DEVICE void store(const Item& item) {
@@ -159,9 +191,8 @@ class Strip {
 
   const AttentionParams& params_;
   int strip_;
-  u32 queries_;  // the address of the item's
+  u32 corners_;  // No register is left for a second.
   u32 held_[2 * kSlabSteps][4];
-  u32 weights_[kKeySteps][4];
   float out_[Block::kWidth / 2] = {};
   SoftmaxRow softmax_[2];
 };

@@ -39,24 +39,38 @@ ST_DEVICE void finish_rows(const AttentionParams& params, const Item& item, Soft
   normalisers[1] = half == 0 ? other : normaliser;
 }
 
-/// The staged rows of this warp, in its warpgroup's slab.
-ST_DEVICE const u8* staged_piece(const u8* staging, u32 row, u32 piece) {
-  return staging + warp_in_group() * kWarpRows * kSlabRowBytes + row * kSlabRowBytes +
-         (piece ^ row % 8) * kPieceBytes;
-}
-
 /// How a warp shares out its staged rows.
-struct WriterLanes {
+class WriterLanes {
+ public:
+  /// Where this lane stages a slab's `step`th 16 columns.
+  ST_DEVICE u32 fragment_offset(int step) const {
+    return piece_offset(warp() * kWarpRows + lane() % 16, lane() / 16) ^ (step * 2 * kPieceBytes);
+  }
+
+ protected:
   static constexpr int kRowPieces = kSlabColumns / kPieceColumns;
   static constexpr int kRowsAtOnce = kWarpThreads / kRowPieces;
   static constexpr int kRounds = kWarpRows / kRowsAtOnce;
 
-  ST_DEVICE static int piece() { return lane_index() % kRowPieces; }
-  ST_DEVICE static int first_row() { return lane_index() / kRowPieces; }
+  ST_DEVICE int piece() const { return lane() % kRowPieces; }
+  ST_DEVICE int first_row() const { return lane() / kRowPieces; }
+
+  /// The staged rows of this warp, in its warpgroup's slab.
+  ST_DEVICE const u8* staged_piece(const u8* staging, u32 row, u32 piece) const {
+    return staging + warp() * kWarpRows * kSlabRowBytes + row * kSlabRowBytes +
+           (piece ^ row % 8) * kPieceBytes;
+  }
+
+ private:
+  ST_DEVICE int lane() const { return thread_ & (kWarpThreads - 1); }
+  ST_DEVICE int warp() const { return (thread_ & (kGroupThreads - 1)) / kWarpThreads; }
+
+  /// Blackwell's code would keep the addresses in registers all through the steps, and spill.
+  int thread_ = kArch < 100 ? ptx::thread_index() : static_cast<int>(opaque(ptx::thread_index()));
 };
 
 /// Writes staged slabs to an aligned out. A lane has the same piece of every fourth row.
-class PieceWriter : WriterLanes {
+class PieceWriter : public WriterLanes {
  public:
   ST_DEVICE PieceWriter(const Results& results, const Item& item, int strip)
       : columns_(results.columns - item.column - piece() * kPieceColumns),
@@ -97,7 +111,7 @@ class PieceWriter : WriterLanes {
 
 /// Writes staged slabs to any out. Eight lanes share every fourth row, a word or a number at a
 /// time.
-class NumberWriter : WriterLanes {
+class NumberWriter : public WriterLanes {
  public:
   ST_DEVICE NumberWriter(const Results& results, const Item& item, int strip)
       : results_(results),
@@ -172,7 +186,7 @@ ST_DEVICE void store_slabs(const float (&out)[Block::kWidth / 2], const Writer& 
     for (int k = 0; k < kSlabSteps; ++k) {
       u32 fragment[4];
       pack_fragment<Block::kType>(fragment, out, slab * kSlabSteps + k);
-      ptx::store_matrices(fragment_address(Block::address(staging), k), fragment);
+      ptx::store_matrices(Block::address(staging) + writer.fragment_offset(k), fragment);
     }
     ptx::sync_warp();
     writer.write(Block::at(staging), slab * kSlabColumns);

@@ -51,8 +51,7 @@ struct ProducerTeam {
   static constexpr int kThreads = device::kGroupThreads;
   using Scratch = u32[device::kGroupWarps];
 
-  /// The barriers before it are the portable consumers'.
-  ST_DEVICE static void meet() { ptx::sync_threads(1 + device::kGroupWarps, kThreads); }
+  ST_DEVICE static void meet() { ptx::sync_threads(1, kThreads); }
 
   ST_DEVICE static device::BlockSum sum(u32 value, Scratch& scratch) {
     const u32 in_warp = device::warp_inclusive_sum(value);

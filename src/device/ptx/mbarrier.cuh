@@ -40,6 +40,18 @@ ST_DEVICE void mbarrier_expect_bytes(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+/// Whether mbarrier_wait would return at once. If so, it stands for one.
+ST_DEVICE bool mbarrier_test(u32 barrier, u32 parity) {
+  u32 ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+      " selp.u32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
 /// Waits until the current phase's parity differs from `parity`. The first phase has parity 0.
 ST_DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   if constexpr (device::kHasSm90Instructions) {

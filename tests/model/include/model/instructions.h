@@ -28,6 +28,7 @@ void grow_registers(int registers);
 void mbarrier_init(u32 barrier, int arrivals);
 void mbarrier_arrive(u32 barrier);
 void mbarrier_expect_bytes(u32 barrier, u32 bytes);
+bool mbarrier_test(u32 barrier, u32 parity);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 void copy_word_async(u32 target, const void* source, bool present);

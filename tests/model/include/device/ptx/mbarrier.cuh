@@ -6,6 +6,7 @@ namespace sparsetile::ptx {
 
 using model::mbarrier_arrive;
 using model::mbarrier_init;
+using model::mbarrier_test;
 using model::mbarrier_wait;
 
 template <bool kAvailable = device::kHasSm90Instructions>
