@@ -33,6 +33,15 @@ TEST_F(PtxCopies, AThreadWaitsForItsOwnCopies) {
   EXPECT_EQ(run(kernel("own_copies"), {kBlocks, 1536}, in, 384), in);
 }
 
+TEST_F(PtxCopies, OnlyTheChosenLanesStore) {
+  const Words in = random_words(128);
+  Words expected = in;
+  for (int first = 0; first < 128; first += 4) {
+    if (in[first] % 2 == 0) std::fill_n(&expected[first], 4, 0);
+  }
+  EXPECT_EQ(run(kernel("chosen_stores"), {1, 0}, in, 128), expected);
+}
+
 using PtxBulkCopies = OnHopper;
 
 TEST_F(PtxBulkCopies, MoveRunsOfAnyLengthBothWays) {

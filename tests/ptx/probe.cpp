@@ -21,11 +21,11 @@ std::vector<gpu::KernelSpec> kernels(int architecture) {
                            .source = kProbeSource};
   };
   std::vector<gpu::KernelSpec> all{
-      spec("warps", 64),        spec("barriers", 384),  spec("atomics", 64),
-      spec("last_block", 32),   spec("relay", 32),      spec("signals", 64),
-      spec("words", 256),       spec("arithmetic", 32), spec("e4m3_conversions", 256),
-      spec("matrices", 32),     spec("handover", 64),   spec("own_copies", 32),
-      spec("warp_products", 64)};
+      spec("warps", 64),         spec("barriers", 384),    spec("atomics", 64),
+      spec("last_block", 32),    spec("relay", 32),        spec("signals", 64),
+      spec("words", 256),        spec("arithmetic", 32),   spec("e4m3_conversions", 256),
+      spec("matrices", 32),      spec("handover", 64),     spec("own_copies", 32),
+      spec("chosen_stores", 32), spec("warp_products", 64)};
   if (architecture != gpu::kHopper) return all;
   all.insert(all.end(), {spec("tensor_copy", 32), spec("bulk_copies", 32),
                          spec("product<device::Half::kBFloat16>", 128),

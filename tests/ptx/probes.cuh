@@ -14,6 +14,7 @@
 #include "device/ptx/pairs.cuh"
 #include "device/ptx/reduce.cuh"
 #include "device/ptx/signal.cuh"
+#include "device/ptx/store.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_fp8.cuh"
 #include "device/warp_tile.cuh"
@@ -281,6 +282,14 @@ ST_DEVICE void own_copies(const Params& params) {
   write(1);
   ptx::wait_for_copies();
   write(2);
+}
+
+/// Each thread has four words in, and stores them if the first is odd.
+ST_DEVICE void chosen_stores(const Params& params) {
+  const int thread = ptx::thread_index();
+  const device::Words4 words = reinterpret_cast<const device::Words4*>(params.in)[thread];
+  ptx::store_if(words.word[0] % 2 == 1, reinterpret_cast<device::Words4*>(params.out) + thread,
+                words);
 }
 
 template <Source kSource>

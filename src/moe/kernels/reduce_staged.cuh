@@ -11,6 +11,7 @@
 
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/mbarrier.cuh"
+#include "device/ptx/store.cuh"
 #include "moe/kernels/reduce_parts.cuh"
 
 namespace sparsetile::moe {
@@ -132,12 +133,11 @@ class StagedSummer {
       ptx::fence_async_proxy();
       ptx::bulk_store(label.target, ptx::shared_address(storage_.result), label.bytes);
     } else {
+      Words4* const target = reinterpret_cast<Words4*>(label.target) + device::lane_index();
+      const int left = static_cast<int>(label.bytes / sizeof(Words4)) - device::lane_index();
       ST_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        const u32 vector = i * kWarpThreads + device::lane_index();
-        if (vector * sizeof(Words4) < label.bytes)
-          reinterpret_cast<Words4*>(label.target)[vector] = sums_[i].rounded();
-      }
+      for (int i = 0; i < kVectors; ++i)
+        ptx::store_if(i * kWarpThreads < left, target + i * kWarpThreads, sums_[i].rounded());
     }
   }
 
