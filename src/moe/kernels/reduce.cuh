@@ -57,6 +57,12 @@ ST_DEVICE RowCut cut_row(const ReduceShape& shape, int warps) {
           i64{task_pieces} * piece_columns};
 }
 
+ST_DEVICE bool is_late(const ReduceShape& shape, i64 token) {
+  // About half of an H100's L2. With 16 MiB the gain is a fifth less, and with 40 little is left.
+  constexpr i64 kLateResultBytes = 24 << 20;
+  return (shape.tokens - token) * shape.width <= kLateResultBytes / i64{sizeof(u16)};
+}
+
 ST_DEVICE void store_zeros(const Target& target, const Piece& piece, bool aligned) {
   u16* const row = static_cast<u16*>(target.row);
   const int columns = aligned ? kVectorColumns : 1;
@@ -111,8 +117,10 @@ class RowReducer {
     const i64 end = first + cut.task_columns < shape.width ? first + cut.task_columns : shape.width;
     ST_NO_UNROLL
     for (; first < end; first += cut.piece_columns) {
-      const Piece piece{first, end - first < cut.piece_columns ? static_cast<int>(end - first)
-                                                               : cut.piece_columns};
+      const Piece piece{
+          first,
+          end - first < cut.piece_columns ? static_cast<int>(end - first) : cut.piece_columns,
+          is_late(shape, token)};
       if (sources.rewind()) {
         summer_.sum(sources, piece, target);
       } else {

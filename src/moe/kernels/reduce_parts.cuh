@@ -18,6 +18,8 @@ inline constexpr int kVectorColumns = 8;
 struct Piece {
   i64 first;
   int columns;
+  /// Whether it is among a call's last results, which L2 can keep for their reader.
+  bool is_late;
 };
 
 ST_DEVICE u64 shuffle_wide(u64 value, int source_lane) {

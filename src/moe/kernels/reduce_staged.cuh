@@ -22,8 +22,6 @@ class StagedSummer {
   /// A piece of up to this many skips the others. Vectors past a piece hold stale numbers, whose
   /// sums are never stored.
   static constexpr int kFewVectors = 4;
-  /// Evicting the sources first gains 2% on 24 multiprocessors, and costs 1% on the whole card.
-  static constexpr u64 kCachePolicy = kBulkStore ? ptx::kEvictNormal : ptx::kEvictFirst;
 
   /// What a stage holds.
   struct alignas(16) Label {
@@ -66,7 +64,8 @@ class StagedSummer {
       ST_NO_UNROLL
       do {
         const Source source = sources.take();
-        last = fetch(static_cast<const u16*>(source.row) + piece.first, source.weight, bytes);
+        last = fetch(static_cast<const u16*>(source.row) + piece.first, source.weight, bytes,
+                     load_policy(piece));
       } while (!sources.empty());
     } while (sources.refill());
     storage_.labels[last].target = result;
@@ -82,13 +81,19 @@ class StagedSummer {
  private:
   ST_DEVICE u32 barrier(int stage) const { return ptx::shared_address(&storage_.landed[stage]); }
 
+  /// Evicting the sources first gains 2% on 24 multiprocessors. On the whole card it slows the
+  /// loads, and pays only where it keeps results in L2.
+  ST_DEVICE static u64 load_policy(const Piece& piece) {
+    return !kBulkStore || piece.is_late ? ptx::kEvictFirst : ptx::kEvictNormal;
+  }
+
   /// Gives the stage that it took. Every lane writes a label, which is cheaper than choosing one.
-  ST_DEVICE int fetch(const u16* columns, float weight, u32 bytes) {
+  ST_DEVICE int fetch(const u16* columns, float weight, u32 bytes, u64 policy) {
     if (in_flight_ == kStages) add_oldest();
     const int stage = newest_;
     storage_.labels[stage] = {nullptr, weight, bytes};
     ptx::bulk_load(ptx::shared_address(storage_.stages[stage]), columns, bytes, barrier(stage),
-                   kCachePolicy);
+                   policy);
     newest_ = stage == kStages - 1 ? 0 : stage + 1;
     ++in_flight_;
     return stage;
