@@ -120,7 +120,7 @@ class Launcher {
           {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
           gpu::Swizzle::k128Bytes);
     };
-    if (!pass.portable) {
+    if (pass.kernel == AttentionKernel::kNarrow || pass.kernel == AttentionKernel::kWide) {
       params_.q = slab_map(q_);
       params_.out = slab_map(out_);
       map_pages(problem_.source, params_);

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gpu/launch.h"
-#include "mla/kernels/params.h"
+#include "mla/kernels/storage.h"
 #include "mla/problem.h"
 
 namespace sparsetile::mla {
@@ -30,10 +30,13 @@ struct Variant {
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
 
-/// One launch of the narrow or the wide kernel. Members that end in `_at` are workspace offsets.
+enum class AttentionKernel : std::uint8_t { kNarrow, kWide, kPortable, kDirect };
+
+/// One launch of an attention kernel, with narrow or wide tiles. Members that end in `_at` are
+/// workspace offsets.
 struct Pass {
   bool wide = false;
-  bool portable = false;
+  AttentionKernel kernel = AttentionKernel::kNarrow;
   Tiling tiling{};
   gpu::Grid grid;
   std::optional<std::size_t> counters_at{};
@@ -93,9 +96,10 @@ int narrow_heads(int group_heads);
 /// The rows of the wide kernel.
 int wide_rows(const gpu::DeviceFacts& facts);
 
-/// Whether the portable kernel takes tiles of so many rows. Few heads over FP8 rows are bound by
-/// the widening, for which it has more warps, so Hopper uses it for those too.
-bool is_portable(const Variant& variant, int rows, const gpu::DeviceFacts& facts);
+/// The kernel that takes tiles of so many rows.
+AttentionKernel kernel_for(const Variant& variant, int rows, const gpu::DeviceFacts& facts);
+
+DirectStorage direct_storage(const Variant& variant, const gpu::DeviceFacts& facts);
 
 struct KernelSet {
   gpu::KernelSpec narrow;

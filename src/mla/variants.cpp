@@ -4,7 +4,6 @@
 
 #include "gpu/kernel_list.h"
 #include "gpu/memo.h"
-#include "mla/kernels/storage.h"
 #include "mla/plan.h"
 
 namespace sparsetile::mla {
@@ -33,13 +32,19 @@ gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::Devi
                            fmt::format("mla::attend_{}<{}>", kind, arguments),
                            "mla::AttentionParams", threads};
   };
-  if (is_portable(variant, rows, facts)) {
+  const AttentionKernel kernel = kernel_for(variant, rows, facts);
+  if (kernel == AttentionKernel::kDirect) {
+    const int stages = direct_storage(variant, facts).stages;
+    return spec("direct", fmt::format("{}, {}", shape, stages), kDirectThreads);
+  }
+  if (kernel == AttentionKernel::kPortable) {
     const PortableStorage storage = portable_storage(rows, variant.head_dim, facts.shared_bytes);
     return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages),
-                portable_threads(storage.rows, variant.widens()));
+                kPortableThreads);
   }
-  if (rows == kWideRows) return spec("wide", shape, kAttentionThreads);
-  return spec("narrow", fmt::format("{}, {}", shape, rows), kAttentionThreads);
+  const int threads = hopper_threads(variant.widens());
+  if (kernel == AttentionKernel::kWide) return spec("wide", shape, threads);
+  return spec("narrow", fmt::format("{}, {}", shape, rows), threads);
 }
 
 KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {

@@ -17,7 +17,7 @@ class MlaSchedules : public BackendTest {
   void SetUp() override {
     BackendTest::SetUp();
     if (IsSkipped() || HasFailure()) return;
-    if (processors() <= mla::kFewPartsJoin.parts) GTEST_SKIP() << "too few multiprocessors";
+    if (processors() <= mla::kFewParts) GTEST_SKIP() << "too few multiprocessors";
   }
 
   static int wide_rows() { return mla::wide_rows(gpu::device_facts(0)); }

@@ -55,6 +55,8 @@ struct NamedBarrier {
   int expected_threads = 0;
   /// One for each warp that has come.
   std::vector<bool*> votes;
+  /// For warps that come and do not wait.
+  std::array<bool, 32> unused_votes{};
   Channel channel;
 };
 

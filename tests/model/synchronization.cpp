@@ -21,23 +21,38 @@ void release(NamedBarrier& barrier) {
   running_block().scheduler.wake(barrier.channel);
 }
 
-/// Waits for the barrier to open, or opens it. `threads` is zero for all that have not exited.
-bool pass_barrier(int id, int threads, bool vote) {
+/// Counts a warp, and tells whether it opened the barrier. `threads` is zero for all that have not
+/// exited.
+bool count_at_barrier(int id, int threads, bool& vote) {
   Block& block = running_block();
   NamedBarrier& barrier = block.named_barriers[id];
   if (!barrier.votes.empty() && barrier.expected_threads != threads) {
     fault("barrier {} is used for both {} and {} threads", id, barrier.expected_threads, threads);
   }
+  if (std::ranges::count(barrier.votes, &vote) != 0) fault("a warp is twice at barrier {}", id);
   barrier.expected_threads = threads;
   barrier.votes.push_back(&vote);
-  const int expected = threads == 0 ? block.live_warps * kLanes : threads;
-  if (std::ssize(barrier.votes) * kLanes == expected) {
-    release(barrier);
-  } else {
-    block.scheduler.sleep(barrier.channel, {"barrier {} of {} threads", static_cast<u32>(id),
-                                            static_cast<u32>(expected)});
+  const bool opens =
+      std::ssize(barrier.votes) == (threads == 0 ? block.live_warps : threads / kLanes);
+  if (opens) release(barrier);
+  return opens;
+}
+
+bool pass_barrier(int id, int threads, bool vote) {
+  if (!count_at_barrier(id, threads, vote)) {
+    Block& block = running_block();
+    const int expected = threads == 0 ? block.live_warps * kLanes : threads;
+    block.scheduler.sleep(
+        block.named_barriers[id].channel,
+        {"barrier {} of {} threads", static_cast<u32>(id), static_cast<u32>(expected)});
   }
   return vote;
+}
+
+void check_barrier(int id, int threads) {
+  if (id < 1 || id > 15 || threads <= 0 || threads % kLanes != 0) {
+    fault("there is no barrier {} of {} threads", id, threads);
+  }
 }
 
 /// A warp comes to a barrier as one.
@@ -104,10 +119,17 @@ u32 ballot(bool vote) {
 void sync_block() { sync_at(0, 0, false); }
 
 bool sync_threads(int id, int threads, bool vote) {
-  if (id < 1 || id > 15 || threads <= 0 || threads % kLanes != 0) {
-    fault("there is no barrier {} of {} threads", id, threads);
-  }
+  check_barrier(id, threads);
   return sync_at(id, threads, vote);
+}
+
+void arrive_at(int id, int threads) {
+  check_barrier(id, threads);
+  as_warp("its warp, at a barrier's arrival", id, [&](auto /*lane*/) {
+    Block& block = running_block();
+    count_at_barrier(id, threads,
+                     block.named_barriers[id].unused_votes[block.warp_index()] = false);
+  });
 }
 
 void release_block_barrier() {

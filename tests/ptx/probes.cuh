@@ -51,16 +51,19 @@ ST_DEVICE void warps(const Params& params) {
   out[6] = ptx::warp_sum(value);
 }
 
-/// Three warpgroups, of which the last leaves early. The others have a word in and three out.
+/// Three warpgroups, of which the last brings a word for each of the others and leaves early. They
+/// have three out.
 ST_DEVICE void barriers(const Params& params) {
   const int thread = ptx::thread_index();
   const int group = thread / 128;
-  copy_words(shared_words(), params.in, 256, 384);
   if (group == 2) {
+    for (int i = thread - 256; i < 256; i += 128) shared_words()[i] = params.in[i];
+    ptx::arrive_at(3, 384);
     if constexpr (device::kIsHopper) ptx::shrink_registers<40>();
     return;
   }
   if constexpr (device::kIsHopper) ptx::grow_registers<232>();
+  ptx::sync_threads(3, 384);
   const u32 value = shared_words()[255 - thread];
   u32* out = params.out + thread * 3;
   out[0] = value;
@@ -141,8 +144,8 @@ ST_DEVICE void words(const Params& params) {
   const u64 distance =
       reinterpret_cast<u64>(ptx::advance(base, a, b)) - reinterpret_cast<u64>(base);
   u32* out = params.out + thread * 8;
-  out[0] = ptx::extend_bytes<0>(a);
-  out[1] = ptx::extend_bytes<2>(a);
+  out[0] = thread % 2 == 0 ? ptx::extend_bytes<0>(a) : ptx::extend_bytes<0, 2>(a);
+  out[1] = thread % 2 == 0 ? ptx::extend_bytes<2>(a) : ptx::extend_bytes<1, 3>(a);
   out[2] = ptx::multiply_bfloat16_pairs(a, b);
   out[3] = static_cast<u32>(distance);
   out[4] = static_cast<u32>(distance >> 32);
@@ -275,7 +278,7 @@ ST_DEVICE void own_copies(const Params& params) {
   ptx::commit_copies();
   ptx::HintedCopier(shared_at(first * 4), false).copy(512, in + 128, true);
   ptx::commit_copies();
-  ptx::copy_async(shared_at(1024 + first * 4), in + 256, true);
+  ptx::copy_async<false>(shared_at(1024 + first * 4), in + 256, true);
   ptx::wait_for_copy_groups<1>();
   write(0);
   ptx::wait_for_copy_groups<0>();

@@ -38,6 +38,11 @@ ST_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// Counts the warp at such a barrier, after its earlier accesses, and does not wait.
+ST_DEVICE void arrive_at(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 /// As sync_threads, and tells whether any of the threads passed true.
 ST_DEVICE bool sync_threads_any(int id, int threads, bool vote) {
   u32 result;

@@ -5,6 +5,7 @@
 #include "device/divisor.h"
 #include "device/tensor_map.h"
 #include "device/view.h"
+#include "pages/kernels/formats.h"
 
 namespace sparsetile::mla {
 
@@ -12,7 +13,6 @@ inline constexpr int kTileKeys = 64;
 /// The rows of the wide kernel: heads, or neighbouring queries times their heads.
 inline constexpr int kWideRows = 64;
 inline constexpr int kMaxTileQueries = 16;
-inline constexpr int kAttentionThreads = 384;
 inline constexpr int kUnionThreads = 256;
 /// For the kernels that run as one block.
 inline constexpr int kScheduleThreads = 1024;
@@ -20,6 +20,18 @@ inline constexpr int kScheduleSharedBytes = kScheduleThreads / 32 * 4;
 inline constexpr int kJoinThreads = 128;
 
 enum class KeyFormat : u8 { kPlain, kFp8V32, kFp8V4 };
+
+constexpr pages::Fp8Format layout_of(KeyFormat format) {
+  return format == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
+}
+
+struct alignas(8) Floats2 {
+  float low, high;
+};
+
+struct alignas(16) Floats4 {
+  float value[4];
+};
 
 /// Aligned rows lie a whole number of units past `origin`, fewer than 2^32 - 1: modulo 2^32,
 /// `first + r * row_units + r / page_size * gap_units`. `unit` is 0 for rows that do not.
@@ -199,20 +211,23 @@ struct SpanParams {
   i32 join_cost;
 };
 
-/// A thread of the join takes `vectors` runs of four columns of one row, `parts` parts at a time.
+/// `sharers` threads of the join take `vectors` runs of four columns of one row. Each has `parts`
+/// parts in flight at a time.
 struct JoinShape {
   int vectors;
   int parts;
+  int sharers;
   int resident_blocks;
 
   /// The blocks that one group of eight rows needs.
   constexpr int blocks(int value_dim) const {
-    const int columns = kJoinThreads / 8 * 4 * vectors;
+    const int columns = kJoinThreads / 8 / sharers * 4 * vectors;
     return (value_dim + columns - 1) / columns;
   }
 };
-inline constexpr JoinShape kFewPartsJoin{2, 4, 6};
-inline constexpr JoinShape kManyPartsJoin{1, 16, 3};
+inline constexpr int kFewParts = 4;
+inline constexpr JoinShape kFewPartsJoin{8, 2, 1, 4};
+inline constexpr JoinShape kManyPartsJoin{1, 4, 4, 8};
 
 struct JoinParams {
   device::View<4> out;  // [B, S, H, Dv], rows aligned to 16 bytes

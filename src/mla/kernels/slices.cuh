@@ -9,8 +9,8 @@ namespace sparsetile::mla {
 
 inline constexpr int kTileSlices = kTileKeys / kSliceKeys;
 
-/// One row of a stage, as one of its 8 or 16 lanes sees it. In a round, each takes a piece.
-template <class Shape, int kLanes>
+/// One row of a stage, as one of its eight lanes sees it. In a round, each takes a piece of a slab.
+template <class Shape>
 class SliceRow {
  public:
   using Rows = KeyRows<Shape::kAlignedKeys>;
@@ -54,7 +54,7 @@ class SliceRow {
   template <KeyFormat kFormat>
   ST_DEVICE void widen() const {
     using Row = Fp8Row<kFormat>;
-    constexpr int kRounds = (Row::kLayout.quantised + kRoundColumns - 1) / kRoundColumns;
+    constexpr int kRounds = Row::kLayout.quantised / kRoundColumns;
     ptx::sync_warp();
     const Words4 scales = piece_at(scales_at());
     Numbers numbers[kRounds];
@@ -69,13 +69,14 @@ class SliceRow {
     } else {
       store_widened<Row, AnyScale>(numbers, scales);
     }
-    if (Shape::kType != Half::kBFloat16 && has_piece(0, kSlabColumns)) {
+    if (Shape::kType != Half::kBFloat16) {
       Words4& tail = piece_at(own_piece(Row::kLayout.quantised));
       tail = from_bfloat16<Shape::kType>(tail);
     }
   }
 
  private:
+  static constexpr int kLanes = kPortableLoaders * kWarpThreads / kSliceKeys;
   static constexpr int kRoundColumns = kLanes * kPieceColumns;
 
   struct alignas(8) Numbers {
@@ -97,16 +98,14 @@ class SliceRow {
 
   /// This lane's piece of the round that starts at `column`.
   ST_DEVICE u32 own_piece(int column) const {
-    return stage_ + (lane() / 8 * kSliceSlabBytes + piece_offset(index(), lane() % 8)) +
-           slab_of(column);
+    return stage_ + piece_offset(index(), lane()) + slab_of(column);
   }
 
   /// Where byte `first + later` of an FP8 row lands: 128 to a slab, on other banks than the next
   /// row's. `first` is a constant, and adding `later` carries nothing.
   ST_DEVICE u32 landed(int first, u32 later) const {
-    const u32 byte = (first % kSlabRowBytes + later % kSlabRowBytes) ^ (index() % 2 * 64);
-    return stage_ + (later / kSlabRowBytes * kSliceSlabBytes + index() * kSlabRowBytes + byte) +
-           first / kSlabRowBytes * kSliceSlabBytes;
+    const u32 byte = (first % kSlabRowBytes + later) ^ (index() % 2 * 64);
+    return stage_ + (index() * kSlabRowBytes + byte) + first / kSlabRowBytes * kSliceSlabBytes;
   }
   ST_DEVICE u32 scales_at() const { return landed(4 * kSlabRowBytes, (index() & 2) * kPieceBytes); }
 
@@ -115,12 +114,9 @@ class SliceRow {
     ST_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       const int column = round * kRoundColumns;
-      const float first = Row::scale(scales, column / Row::kLayout.group);
-      const float last = Row::scale(scales, (column + kRoundColumns - 1) / Row::kLayout.group);
-      const Words4 piece =
-          dequantise<Shape::kType, Scale>(numbers[round].word[0], numbers[round].word[1],
-                                          Scale::prepare(lane() < 8 ? first : last));
-      if (has_piece(column, Row::kLayout.quantised)) piece_at(own_piece(column)) = piece;
+      const u32 factor = Scale::prepare(Row::scale(scales, column / Row::kLayout.group));
+      piece_at(own_piece(column)) =
+          dequantise<Shape::kType, Scale>(numbers[round].word[0], numbers[round].word[1], factor);
     }
   }
 
@@ -162,7 +158,7 @@ class SliceLoader {
   }
 
  private:
-  using Row = SliceRow<Shape, Block::kLoaders * kWarpThreads / kSliceKeys>;
+  using Row = SliceRow<Shape>;
   using Turn = typename Block::Turn;
   /// The turns whose copies stay in flight while the barrier is passed.
   static constexpr int kInFlight = Block::kStages - 3;

@@ -7,8 +7,8 @@
 //   out[64, 384..512)       += weights * values        scorers; weights in registers
 //   out[64, 0..384)         += weights * values        summers; weights in shared memory
 //
-// The scorers hold a tile's weights back until the next tile's scores are under way. The summers
-// then keep the tensor cores busy during that tile's softmax.
+// The summers keep the tensor cores busy during the softmax of the tile after theirs. They take the
+// weights at once, and then wait at kStartBarrier until that tile's scores are nearly done.
 
 #include "device/ptx/wgmma.cuh"
 #include "mla/kernels/epilogue.cuh"
@@ -17,14 +17,46 @@ namespace sparsetile::mla {
 
 using WideBlock = Block<wide_storage()>;
 
+/// Not an mbarrier, from which a warp takes some hundred cycles to wake.
+inline constexpr int kStartBarrier = 3;
+
 template <class Shape>
 class WideScorer {
  public:
   ST_DEVICE explicit WideScorer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 flags) {
+  ST_DEVICE void run() {
+    u32 step = 0;
+    u32 flags = Block::await_step(step);
+    while (true) {
+      boundary(step, flags);
+      if (!(flags & Step::kStart)) return;
+      flags = Block::await_step(++step);
+      Block::ring<0>().wait(step);
+      while (flags & Step::kKeys) flags = tile(step++, flags);
+    }
+  }
+
+ private:
+  using Block = WideBlock;
+  using Major = ptx::Major;
+  static constexpr Half kType = Shape::kType;
+  static constexpr bool kHasValues = columns_in_chunk(Shape::kValueDim, 2) > 0;
+  static constexpr int kChunkSteps = kChunkColumns / kStepDepth;
+  /// The product of the last chunk before which the summers are told to start.
+  static constexpr int kStartStep = 4;
+  static constexpr int steps_in(int chunk) {
+    return columns_in_chunk(Shape::kHeadDim, chunk) / kStepDepth;
+  }
+
+  /// Takes a tile whose first chunk has come, and gives the next step's flags once that one's has.
+  /// Even a barrier that is open takes over 100 cycles to pass, so each is asked under a product.
+  ST_DEVICE u32 tile(u32 step, u32 flags) {
     float scores[kTileKeys / 2];
-    score(scores, step);
+    start_scores(scores, step);
+    const u32 next_flags = Block::await_step(step + 1);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
     to_logits(scores, step, flags);
     Block::queue().release(step);
 
@@ -36,6 +68,7 @@ class WideScorer {
     ST_UNROLL
     for (int k = 0; k < kSlabSteps; ++k) pack_fragment<kType>(weights[k], scores, k);
 
+    const bool has_next = Block::ring<0>().has(step + 1);
     start_sum(weights, step);
     Block::handoff().acquire(step);
     ST_UNROLL
@@ -43,15 +76,17 @@ class WideScorer {
       ptx::store_matrices(fragment_address(Block::address(Block::kWeights), k), weights[k]);
     }
     store_factors(factors);
-    ptx::fence_async_proxy();
+    Block::handoff().publish(step);
+    summers_wait_ = true;
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     Block::ring<2>().release(step);
-    holds_weights_ = true;
+    await_chunk<0>(step + 1, has_next);
+    return next_flags;
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
-    hand_over_weights(step);
+    start_summers();
     float factors[2] = {};
     if (flags & (Step::kFinish | Step::kSuspend)) end_rows(factors, Block::entry(step));
     if (flags & Step::kSuspend) {
@@ -78,16 +113,6 @@ class WideScorer {
     softmax_[0] = softmax_[1] = {};
   }
 
- private:
-  using Block = WideBlock;
-  using Major = ptx::Major;
-  static constexpr Half kType = Shape::kType;
-  static constexpr bool kHasValues = columns_in_chunk(Shape::kValueDim, 2) > 0;
-  static constexpr int kChunkSteps = kChunkColumns / kStepDepth;
-  static constexpr int steps_in(int chunk) {
-    return columns_in_chunk(Shape::kHeadDim, chunk) / kStepDepth;
-  }
-
   ST_DEVICE void take_queries(u32 step) {
     ST_UNROLL
     for (int k = 0; k < steps_in(0) + steps_in(1); ++k) {
@@ -106,11 +131,18 @@ class WideScorer {
     ptx::sync_warp();
   }
 
+  /// The summers need not wait for keys that are late, and their end makes room for more.
+  template <int kChunk>
+  ST_DEVICE void await_chunk(u32 step, bool has_come) {
+    if (has_come) return;
+    if (kChunk == 2) start_summers();
+    Block::ring<kChunk>().wait(step);
+  }
+
   template <int kChunk>
   ST_DEVICE void score_chunk(float (&scores)[kTileKeys / 2], u32 step) {
     const Operand<> keys = Block::operand<kChunk>(step);
     const Operand<> queries(Block::address(Block::kQueries));
-    Block::ring<kChunk>().wait(step);
     ptx::wgmma_fence();
     ST_UNROLL
     for (int k = 0; k < steps_in(kChunk); ++k) {
@@ -118,26 +150,27 @@ class WideScorer {
         ptx::wgmma<kType, Major::kK>(scores, q_[kChunk * kChunkSteps + k], keys.columns(k),
                                      kChunk + k > 0);
       } else {
+        if (k == kStartStep) start_summers();
         ptx::wgmma<kType, Major::kK, Major::kK>(scores, queries.columns(k), keys.columns(k), true);
       }
     }
     ptx::wgmma_commit();
   }
 
-  ST_DEVICE void score(float (&scores)[kTileKeys / 2], u32 step) {
+  ST_DEVICE void start_scores(float (&scores)[kTileKeys / 2], u32 step) {
+    const bool has_second = Block::ring<1>().has(step);
     score_chunk<0>(scores, step);
+    await_chunk<1>(step, has_second);
+    const bool has_third = Block::ring<2>().has(step);
     score_chunk<1>(scores, step);
-    // The last chunk of FP8 keys is often late, and the summers need not wait for it.
-    if constexpr (Shape::kWidens) hand_over_weights(step);
+    await_chunk<2>(step, has_third);
     score_chunk<2>(scores, step);
-    hand_over_weights(step);
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores);
+    start_summers();
   }
 
-  ST_DEVICE void hand_over_weights(u32 step) {
-    if (holds_weights_) Block::handoff().publish(step - 1);
-    holds_weights_ = false;
+  ST_DEVICE void start_summers() {
+    if (summers_wait_) ptx::arrive_at(kStartBarrier, 2 * kGroupThreads);
+    summers_wait_ = false;
   }
 
   ST_DEVICE void to_logits(float (&scores)[kTileKeys / 2], u32 step, u32 flags) const {
@@ -198,7 +231,7 @@ class WideScorer {
   u32 q_[2 * kChunkSteps][4];
   float out_[64] = {};
   SoftmaxRow softmax_[2];
-  bool holds_weights_ = false;
+  bool summers_wait_ = false;
 };
 
 template <class Shape>
@@ -206,11 +239,12 @@ class WideSummer {
  public:
   ST_DEVICE explicit WideSummer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 flags) {
-    if constexpr (Shape::kWidens) widen_ahead(step, flags);
+  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
     Block::queue().release(step);
     Block::handoff().wait(step);
+    ptx::fence_async_proxy();  // for the scorers, who have no time for it
     rescale();
+    ptx::sync_threads(kStartBarrier, 2 * kGroupThreads);
     ptx::wgmma_fence();
     start_sum<0>(step);
     start_sum<1>(step);
@@ -224,7 +258,6 @@ class WideSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
-    if (Shape::kWidens && received_ == step) SummerWidener<Shape, Block>::receive(received_++, 0);
     if (flags & Step::kSuspend) {
       suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0,
                              fragment_row(0));
@@ -247,15 +280,6 @@ class WideSummer {
   using Block = WideBlock;
   using Major = ptx::Major;
   static constexpr Half kType = Shape::kType;
-
-  /// A tile's weights come only once the next tile is being scored, so that one is widened first.
-  ST_DEVICE void widen_ahead(u32 step, u32 flags) {
-    ST_NO_UNROLL
-    for (; received_ != step + 2; ++received_) {
-      if (received_ != step) flags = Block::await_step(received_);
-      SummerWidener<Shape, Block>::receive(received_, flags);
-    }
-  }
 
   ST_DEVICE void rescale() {
     const float* all = Block::control().factors;
@@ -285,7 +309,6 @@ class WideSummer {
 
   const AttentionParams& params_;
   float out_[2][kChunkColumns / 2] = {};
-  u32 received_ = 0;
 };
 
 template <class Shape>
@@ -293,14 +316,17 @@ ST_DEVICE void attend_wide(const AttentionParams& params) {
   WideBlock::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
-    ptx::shrink_registers<48>();
+    ptx::shrink_registers<Shape::kWidens ? 32 : 48>();
     produce<Shape, WideBlock>(params);
   } else if (warpgroup == 1) {
-    ptx::grow_registers<232>();
-    consume<WideBlock>(WideScorer<Shape>(params));
-  } else {
+    ptx::grow_registers<Shape::kWidens ? 224 : 232>();
+    WideScorer<Shape>(params).run();
+  } else if (!Shape::kWidens || warpgroup == 2) {
     ptx::grow_registers<224>();
     consume<WideBlock>(WideSummer<Shape>(params));
+  } else {
+    ptx::shrink_registers<32>();
+    Widener<Shape, WideBlock>::run();
   }
 }
 

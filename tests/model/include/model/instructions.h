@@ -20,6 +20,7 @@ void yield();
 void sync_warp();
 void sync_block();
 bool sync_threads(int id, int threads, bool vote);
+void arrive_at(int id, int threads);
 u32 shuffle(u32 value, int source_lane);
 u32 ballot(bool vote);
 void shrink_registers(int registers);

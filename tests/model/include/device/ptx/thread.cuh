@@ -14,6 +14,7 @@
 
 namespace sparsetile::ptx {
 
+using model::arrive_at;
 using model::ballot;
 using model::block_count;
 using model::block_index;
