@@ -24,17 +24,18 @@ class StagedSummer {
   static constexpr int kFewVectors = 4;
 
   /// What a stage holds.
-  struct alignas(16) Label {
-    /// Where the sums go after this stage; null unless it is the last of its piece.
-    u16* target;
+  struct alignas(8) Label {
     float weight;
+    /// The piece's size, and kIsLast on its last stage, after which the sums go to the target.
     u32 bytes;
   };
+  static constexpr u32 kIsLast = 1;
 
   struct Storage {
     Words4 stages[kStages][kVectors][kWarpThreads];
     Words4 result[kVectors][kWarpThreads];
     Label labels[kStages];
+    u16* targets[kStages];
     u64 landed[kStages];
   };
   static_assert(sizeof(Storage) <= reduce_warp_bytes(ReducePath::kStaged));
@@ -68,7 +69,8 @@ class StagedSummer {
                      load_policy(piece));
       } while (!sources.empty());
     } while (sources.refill());
-    storage_.labels[last].target = result;
+    storage_.labels[last].bytes = bytes | kIsLast;
+    storage_.targets[last] = result;
   }
 
   ST_DEVICE void end() {
@@ -91,7 +93,7 @@ class StagedSummer {
   ST_DEVICE int fetch(const u16* columns, float weight, u32 bytes, u64 policy) {
     if (in_flight_ == kStages) add_oldest();
     const int stage = newest_;
-    storage_.labels[stage] = {nullptr, weight, bytes};
+    storage_.labels[stage] = {weight, bytes};
     ptx::bulk_load(ptx::shared_address(storage_.stages[stage]), columns, bytes, barrier(stage),
                    policy);
     newest_ = stage == kStages - 1 ? 0 : stage + 1;
@@ -104,7 +106,7 @@ class StagedSummer {
   ST_DEVICE void add_vectors(const Label& label) {
     ST_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      if (i == kFewVectors && label.bytes <= kFewVectors * kWarpVectorBytes) break;
+      if (i == kFewVectors && label.bytes <= (kFewVectors * kWarpVectorBytes | kIsLast)) break;
       const Words4 columns = storage_.stages[oldest_][i][device::lane_index()];
       if constexpr (kFirst) sums_[i].reset(start_);
       sums_[i].add(label.weight, columns);
@@ -114,13 +116,13 @@ class StagedSummer {
   ST_DEVICE void add_oldest() {
     const Label label = storage_.labels[oldest_];
     ptx::mbarrier_wait(barrier(oldest_), parity_);
-    if (is_first_) {
+    if (is_first_ != 0) {
       add_vectors<true>(label);
     } else {
       add_vectors<false>(label);
     }
-    is_first_ = label.target != nullptr;
-    if (label.target != nullptr) store(label);
+    is_first_ = label.bytes & kIsLast;
+    if (is_first_ != 0) store(storage_.targets[oldest_], label.bytes - kIsLast);
     ptx::sync_warp();
     --in_flight_;
     if (++oldest_ == kStages) {
@@ -129,17 +131,17 @@ class StagedSummer {
     }
   }
 
-  ST_DEVICE void store(const Label& label) {
+  ST_DEVICE void store(u16* result, u32 bytes) {
     if constexpr (kBulkStore) {
       ptx::wait_for_bulk_reads();
       ST_UNROLL
       for (int i = 0; i < kVectors; ++i)
         storage_.result[i][device::lane_index()] = sums_[i].rounded();
       ptx::fence_async_proxy();
-      ptx::bulk_store(label.target, ptx::shared_address(storage_.result), label.bytes);
+      ptx::bulk_store(result, ptx::shared_address(storage_.result), bytes);
     } else {
-      Words4* const target = reinterpret_cast<Words4*>(label.target) + device::lane_index();
-      const int left = static_cast<int>(label.bytes / sizeof(Words4)) - device::lane_index();
+      Words4* const target = reinterpret_cast<Words4*>(result) + device::lane_index();
+      const int left = static_cast<int>(bytes / sizeof(Words4)) - device::lane_index();
       ST_UNROLL
       for (int i = 0; i < kVectors; ++i)
         ptx::store_if(i * kWarpThreads < left, target + i * kWarpThreads, sums_[i].rounded());
@@ -149,7 +151,8 @@ class StagedSummer {
   Storage& storage_;
   VectorSum<kType> sums_[kVectors] = {};
   float start_ = 0;
-  bool is_first_ = true;
+  /// A bool would take more instructions.
+  u32 is_first_ = 1;
   int oldest_ = 0;
   int newest_ = 0;
   int in_flight_ = 0;
