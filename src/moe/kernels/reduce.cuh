@@ -34,11 +34,11 @@ struct SummerOf<kType, ReducePath::kElements> {
   using Type = PlainSummer<SingleColumns<kType>, 1>;
 };
 
-/// How a row is cut.
+/// How a row is cut. Rows have at most 2^31 columns.
 struct RowCut {
-  int piece_columns;
+  u32 piece_columns;
   u32 tasks;
-  i64 task_columns;
+  u32 task_columns;
 };
 
 template <int kMostColumns>
@@ -53,8 +53,7 @@ ST_DEVICE RowCut cut_row(const ReduceShape& shape, int warps) {
   const u32 wanted = kTasksAWarp * warps;
   const u32 shares = shape.tokens >= wanted ? 1 : ceil_div(wanted, static_cast<u32>(shape.tokens));
   const u32 task_pieces = ceil_div(pieces, shares);
-  return {static_cast<int>(piece_columns), ceil_div(pieces, task_pieces),
-          i64{task_pieces} * piece_columns};
+  return {piece_columns, ceil_div(pieces, task_pieces), task_pieces * piece_columns};
 }
 
 ST_DEVICE bool is_late(const ReduceShape& shape, i64 token) {
@@ -110,23 +109,24 @@ class RowReducer {
  private:
   template <class Policy>
   ST_DEVICE void run_task(const Policy& policy, const ReduceShape& shape, const RowCut& cut,
-                          i64 token, i64 first) {
+                          i64 token, u32 first) {
     const Target target = policy.target(token);
     if (target.row == nullptr) return;
     SourceList<Policy, Summer::kHasSteps> sources(policy, token, shape.sources);
-    const i64 end = first + cut.task_columns < shape.width ? first + cut.task_columns : shape.width;
+    const u32 rest = static_cast<u32>(shape.width) - first;
+    u32 left = rest < cut.task_columns ? rest : cut.task_columns;
     ST_NO_UNROLL
-    for (; first < end; first += cut.piece_columns) {
-      const Piece piece{
-          first,
-          end - first < cut.piece_columns ? static_cast<int>(end - first) : cut.piece_columns,
-          is_late(shape, token)};
+    do {
+      const u32 columns = left < cut.piece_columns ? left : cut.piece_columns;
+      const Piece piece{first, static_cast<int>(columns), is_late(shape, token)};
       if (sources.rewind()) {
         summer_.sum(sources, piece, target);
       } else {
         store_zeros(target, piece, !Summer::kHasSteps);
       }
-    }
+      first += columns;
+      left -= columns;
+    } while (left != 0);
   }
 
   Summer summer_;

@@ -16,7 +16,7 @@ inline constexpr int kVectorColumns = 8;
 
 /// The columns of a row that a warp sums at a time.
 struct Piece {
-  i64 first;
+  u32 first;
   int columns;
   /// Whether it is among a call's last results, which L2 can keep for their reader.
   bool is_late;

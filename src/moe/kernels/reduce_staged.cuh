@@ -58,7 +58,8 @@ class StagedSummer {
   template <class List>
   ST_DEVICE void sum(List& sources, const Piece& piece, const Target& target) {
     u16* const result = static_cast<u16*>(target.row) + piece.first;
-    const u32 bytes = piece.columns * sizeof(u16);
+    // Without the shuffle, the compiler works this out again for every source.
+    const u32 bytes = device::uniform(piece.columns * u32{sizeof(u16)});
     int last = 0;
     ST_NO_UNROLL
     do {
