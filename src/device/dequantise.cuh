@@ -29,84 +29,23 @@ struct SimpleScale {
   }
 
   /// Moved into a bfloat16's low exponent bits, an e4m3 number is 2^-120 times its value.
-  template <int kFirst, int kSecond = kFirst + 1>
+  template <int kFirst>
   ST_DEVICE static u32 times(u32 word, u32 factor) {
-    return ptx::multiply_bfloat16_pairs(
-        (ptx::extend_bytes<kFirst, kSecond>(word) << 4) & 0x87F087F0, factor);
+    return ptx::multiply_bfloat16_pairs((ptx::extend_bytes<kFirst>(word) << 4) & 0x87F087F0,
+                                        factor);
   }
 };
-
-/// Whether SimpleScale serves all these scales, in every lane of the warp.
-template <int kCount>
-ST_DEVICE bool are_simple(const float (&scales)[kCount]) {
-  // The largest of the scales, with the low bits of them all, fits if each does.
-  float largest = 0;
-  u32 bits = 0;
-  ST_UNROLL
-  for (const float scale : scales) {
-    largest = ptx::max(largest, ptx::abs(scale));
-    bits |= ptx::float_to_bits(scale);
-  }
-  const float worst = ptx::bits_to_float(ptx::float_to_bits(largest) | (bits & 0xFFFF));
-  return ptx::ballot(!SimpleScale::fits(worst)) == 0;
-}
 
 struct AnyScale {
   ST_DEVICE static u32 prepare(float scale) { return ptx::float_to_bits(scale); }
 
   template <int kFirst>
   ST_DEVICE static u32 times(u32 word, u32 factor) {
+    const u32 pair = ptx::widen_e4m3(static_cast<u16>(word >> (8 * kFirst)));
     const float scale = ptx::bits_to_float(factor);
-    return times(static_cast<u16>(word >> (8 * kFirst)), scale, scale);
+    return ptx::pack<Half::kBFloat16>(ptx::widen<Half::kFloat16>(static_cast<u16>(pair)) * scale,
+                                      ptx::widen<Half::kFloat16>(pair >> 16) * scale);
   }
-
-  ST_DEVICE static u32 times(u16 bytes, float low, float high) {
-    const u32 pair = ptx::widen_e4m3(bytes);
-    return ptx::pack<Half::kBFloat16>(ptx::widen<Half::kFloat16>(static_cast<u16>(pair)) * low,
-                                      ptx::widen<Half::kFloat16>(pair >> 16) * high);
-  }
-};
-
-// The scales of two rows, for a word whose low half has two numbers of the one and whose high half
-// two of the other. `times` gives number `kColumn` of both.
-
-class SimpleScalePair {
- public:
-  ST_DEVICE SimpleScalePair(float low, float high)
-      : factors_((SimpleScale::prepare(low) & 0xFFFF) | (SimpleScale::prepare(high) & 0xFFFF0000)) {
-  }
-
-  ST_DEVICE SimpleScalePair of_lane(int lane) const {
-    SimpleScalePair theirs = *this;
-    theirs.factors_ = ptx::shuffle(factors_, lane);
-    return theirs;
-  }
-
-  template <int kColumn>
-  ST_DEVICE u32 times(u32 word) const {
-    return SimpleScale::times<kColumn, kColumn + 2>(word, factors_);
-  }
-
- private:
-  u32 factors_;
-};
-
-class AnyScalePair {
- public:
-  ST_DEVICE AnyScalePair(float low, float high) : low_(low), high_(high) {}
-
-  ST_DEVICE AnyScalePair of_lane(int lane) const {
-    return {ptx::shuffle(low_, lane), ptx::shuffle(high_, lane)};
-  }
-
-  template <int kColumn>
-  ST_DEVICE u32 times(u32 word) const {
-    const u32 bytes = word >> (8 * kColumn);
-    return AnyScale::times(static_cast<u16>((bytes & 0xFF) | (bytes >> 8 & 0xFF00)), low_, high_);
-  }
-
- private:
-  float low_, high_;
 };
 
 template <Half kType>

@@ -26,8 +26,7 @@ class Launcher {
     // Loading comes first, so that a kernel that fails to compile leaves the results untouched.
     const gpu::Kernel& attention = load(plan_.pass.wide ? kernels_.wide : kernels_.narrow);
     const gpu::Kernel* join = nullptr;
-    if (plan_.splitting)
-      join = &load(plan_.splitting->many_parts ? kernels_.join_many : kernels_.join_few);
+    if (plan_.splitting) join = &load(kernels_.joins[plan_.splitting->join_shape]);
     if (plan_.q_at) layout::copy_on_gpu(problem_.q, q_, context_.stream);
     if (plan_.sharing) {
       share(*plan_.sharing);
@@ -120,7 +119,7 @@ class Launcher {
           {1, tiling.tile_queries, 1, tiling.tile_heads, device::kSlabColumns},
           gpu::Swizzle::k128Bytes);
     };
-    if (pass.kernel == AttentionKernel::kNarrow || pass.kernel == AttentionKernel::kWide) {
+    if (!pass.portable) {
       params_.q = slab_map(q_);
       params_.out = slab_map(out_);
       map_pages(problem_.source, params_);

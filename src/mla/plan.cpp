@@ -8,6 +8,7 @@
 #include "core/tensor.h"
 #include "gpu/tensor_map.h"
 #include "mla/gpu_source.h"
+#include "mla/kernels/storage.h"
 
 namespace sparsetile::mla {
 namespace {
@@ -158,16 +159,11 @@ class PlanMaker {
     tiling.by_query_tiles = device::Divisor::of(tiling.query_tiles);
     tiling.by_head_blocks = device::Divisor::of(tiling.head_blocks);
     const int rows = wide ? wide_rows(facts_) : tile_heads;
-    const AttentionKernel kernel = kernel_for(plan_.variant, rows, facts_);
-    const int blocks = std::min(tiling.items, facts_.multiprocessors);
-    return {wide, kernel, tiling, {blocks, shared_bytes(kernel, rows)}};
-  }
-
-  int shared_bytes(AttentionKernel kernel, int rows) const {
-    if (kernel == AttentionKernel::kDirect) return direct_storage(plan_.variant, facts_).bytes();
-    if (kernel == AttentionKernel::kPortable)
-      return portable_storage(rows, plan_.variant.head_dim, facts_.shared_bytes).bytes();
-    return (kernel == AttentionKernel::kWide ? wide_storage() : narrow_storage(rows)).bytes();
+    const bool portable = is_portable(plan_.variant, rows, facts_);
+    const int bytes =
+        portable ? portable_storage(rows, plan_.variant.head_dim, facts_.shared_bytes).bytes()
+                 : (wide ? wide_storage() : narrow_storage(rows)).bytes();
+    return {wide, portable, tiling, {std::min(tiling.items, facts_.multiprocessors), bytes}};
   }
 
   void plan_sharing(const Pass& pass) {
@@ -219,7 +215,7 @@ class PlanMaker {
     Pass& pass = plan_.pass;
     const int units = pass.tiling.units;
     const int most_teams = facts_.multiprocessors / pass.tiling.head_blocks;
-    const int join_cost = pass.kernel == AttentionKernel::kWide ? kWideJoinCost : kNarrowJoinCost;
+    const int join_cost = pass.wide && !pass.portable ? kWideJoinCost : kNarrowJoinCost;
     const int tiles = list_tiles();
     if (most_teams < 2 || tiles <= join_cost || units >= kScheduleThreads ||
         units > kMaxSplitRounds * most_teams || std::int64_t{units} * tiles > kMaxRows) {
@@ -246,8 +242,11 @@ class PlanMaker {
     splitting.sums_at = reserve(partial_rows * problem_.value_dim(), sizeof(float));
     splitting.softmax_at = reserve(partial_rows, sizeof(PartialSoftmax));
     splitting.join_cost = join_cost;
-    splitting.many_parts = splitting.teams > units * kFewParts;
-    const JoinShape join = splitting.many_parts ? kManyPartsJoin : kFewPartsJoin;
+    while (splitting.join_shape + 1 < kJoinShapeCount &&
+           splitting.teams > units * kJoinShapes[splitting.join_shape].parts) {
+      ++splitting.join_shape;
+    }
+    const JoinShape join = kJoinShapes[splitting.join_shape];
     splitting.join_blocks =
         std::min(units, splitting.teams - 1) * row_groups * join.blocks(plan_.variant.value_dim);
     pass.grid.blocks = std::int64_t{splitting.teams} * pass.tiling.head_blocks;
@@ -276,16 +275,8 @@ int wide_rows(const gpu::DeviceFacts& facts) {
   return facts.is_hopper() ? kWideRows : kPortableWideRows;
 }
 
-AttentionKernel kernel_for(const Variant& variant, int rows, const gpu::DeviceFacts& facts) {
-  if (rows <= kMmaRows && variant.widens() && variant.format == variant.extra_format)
-    return AttentionKernel::kDirect;
-  if (!facts.is_hopper()) return AttentionKernel::kPortable;
-  return rows == kWideRows ? AttentionKernel::kWide : AttentionKernel::kNarrow;
-}
-
-DirectStorage direct_storage(const Variant& variant, const gpu::DeviceFacts& facts) {
-  const bool is_v32 = variant.format == PageFormat::kFp8V32;
-  return direct_storage(is_v32 ? KeyFormat::kFp8V32 : KeyFormat::kFp8V4, facts.shared_bytes);
+bool is_portable(const Variant& variant, int rows, const gpu::DeviceFacts& facts) {
+  return !facts.is_hopper() || (variant.widens() && rows <= kMmaRows);
 }
 
 Tensor split_heads(const Tensor& tensor, std::int64_t groups) {

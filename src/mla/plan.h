@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <vector>
 
 #include "gpu/launch.h"
-#include "mla/kernels/storage.h"
+#include "mla/kernels/params.h"
 #include "mla/problem.h"
 
 namespace sparsetile::mla {
@@ -30,13 +31,10 @@ struct Variant {
   friend auto operator<=>(const Variant&, const Variant&) = default;
 };
 
-enum class AttentionKernel : std::uint8_t { kNarrow, kWide, kPortable, kDirect };
-
-/// One launch of an attention kernel, with narrow or wide tiles. Members that end in `_at` are
-/// workspace offsets.
+/// One launch of the narrow or the wide kernel. Members that end in `_at` are workspace offsets.
 struct Pass {
   bool wide = false;
-  AttentionKernel kernel = AttentionKernel::kNarrow;
+  bool portable = false;
   Tiling tiling{};
   gpu::Grid grid;
   std::optional<std::size_t> counters_at{};
@@ -65,7 +63,8 @@ struct Splitting {
   std::size_t sums_at = 0;
   std::size_t softmax_at = 0;
   int join_cost = 0;
-  bool many_parts = false;
+  /// Of kJoinShapes.
+  int join_shape = 0;
   std::int64_t join_blocks = 0;
 };
 
@@ -96,10 +95,9 @@ int narrow_heads(int group_heads);
 /// The rows of the wide kernel.
 int wide_rows(const gpu::DeviceFacts& facts);
 
-/// The kernel that takes tiles of so many rows.
-AttentionKernel kernel_for(const Variant& variant, int rows, const gpu::DeviceFacts& facts);
-
-DirectStorage direct_storage(const Variant& variant, const gpu::DeviceFacts& facts);
+/// Whether the portable kernel takes tiles of so many rows. Few heads over FP8 rows are bound by
+/// the widening, for which it has more warps, so Hopper uses it for those too.
+bool is_portable(const Variant& variant, int rows, const gpu::DeviceFacts& facts);
 
 struct KernelSet {
   gpu::KernelSpec narrow;
@@ -107,8 +105,7 @@ struct KernelSet {
   gpu::KernelSpec unions;
   gpu::KernelSpec work_lists;
   gpu::KernelSpec spans;
-  gpu::KernelSpec join_few;
-  gpu::KernelSpec join_many;
+  std::array<gpu::KernelSpec, kJoinShapeCount> joins;
 };
 
 /// Built once for each variant and kind of card.

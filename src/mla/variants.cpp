@@ -4,6 +4,7 @@
 
 #include "gpu/kernel_list.h"
 #include "gpu/memo.h"
+#include "mla/kernels/storage.h"
 #include "mla/plan.h"
 
 namespace sparsetile::mla {
@@ -14,10 +15,11 @@ std::string_view format_name(PageFormat format) {
   return format == PageFormat::kFp8V32 ? "kFp8V32" : "kFp8V4";
 }
 
-gpu::KernelSpec join_spec(std::string_view name, const JoinShape& shape, int architecture) {
+gpu::KernelSpec join_spec(int shape, int architecture) {
   // Blackwell's code needs a few more registers.
-  const int resident_blocks = shape.resident_blocks - (architecture > gpu::kHopper ? 1 : 0);
-  return {"mla_join",        "mla/kernels/join.cuh", fmt::format("mla::join_parts<mla::{}>", name),
+  const int resident_blocks =
+      kJoinShapes[shape].resident_blocks - (architecture > gpu::kHopper ? 1 : 0);
+  return {"mla_join",        "mla/kernels/join.cuh", fmt::format("mla::join_parts<{}>", shape),
           "mla::JoinParams", kJoinThreads,           resident_blocks};
 }
 
@@ -32,18 +34,13 @@ gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::Devi
                            fmt::format("mla::attend_{}<{}>", kind, arguments),
                            "mla::AttentionParams", threads};
   };
-  const AttentionKernel kernel = kernel_for(variant, rows, facts);
-  if (kernel == AttentionKernel::kDirect) {
-    const int stages = direct_storage(variant, facts).stages;
-    return spec("direct", fmt::format("{}, {}", shape, stages), kDirectThreads);
-  }
-  if (kernel == AttentionKernel::kPortable) {
+  if (is_portable(variant, rows, facts)) {
     const PortableStorage storage = portable_storage(rows, variant.head_dim, facts.shared_bytes);
     return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages),
-                kPortableThreads);
+                portable_threads(storage.rows, variant.widens()));
   }
   const int threads = hopper_threads(variant.widens());
-  if (kernel == AttentionKernel::kWide) return spec("wide", shape, threads);
+  if (rows == kWideRows) return spec("wide", shape, threads);
   return spec("narrow", fmt::format("{}, {}", shape, rows), threads);
 }
 
@@ -58,8 +55,8 @@ KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts)
                          "mla::WorkListParams", kScheduleThreads},
           .spans = {"mla_spans", "mla/kernels/spans.cuh", "mla::measure_spans", "mla::SpanParams",
                     kScheduleThreads},
-          .join_few = join_spec("kFewPartsJoin", kFewPartsJoin, facts.architecture),
-          .join_many = join_spec("kManyPartsJoin", kManyPartsJoin, facts.architecture)};
+          .joins = {join_spec(0, facts.architecture), join_spec(1, facts.architecture),
+                    join_spec(2, facts.architecture)}};
 }
 
 }  // namespace
@@ -73,12 +70,14 @@ const KernelSet& kernel_set(const Variant& variant, const gpu::DeviceFacts& fact
 std::vector<gpu::KernelSpec> kernels_for(const Variant& variant, int architecture) {
   const gpu::DeviceFacts facts{architecture, 1, gpu::shared_bytes_of(architecture)};
   const KernelSet& set = kernel_set(variant, facts);
+  std::vector<gpu::KernelSpec> specs(set.joins.begin(), set.joins.end());
+  specs.insert(specs.end(), {set.wide, set.spans});
   if (narrow_heads(variant.group_heads) != 0) {
-    return {set.narrow, set.wide,     set.unions,   set.work_lists,
-            set.spans,  set.join_few, set.join_many};
+    specs.insert(specs.end(), {set.narrow, set.unions, set.work_lists});
+  } else {
+    specs.push_back(attention_spec(variant, kMmaRows, facts));
   }
-  return {attention_spec(variant, kMmaRows, facts), set.wide, set.spans, set.join_few,
-          set.join_many};
+  return specs;
 }
 
 std::vector<gpu::KernelSpec> tuned_kernels(int architecture) {

@@ -1,6 +1,7 @@
 // Calls that take each of the GPU's schedules. Sizes follow the multiprocessors, and each test
 // checks that its plan is the one meant. The host model runs them apart, on a larger card.
 
+#include <array>
 #include <set>
 
 #include "mla/planned.h"
@@ -17,7 +18,7 @@ class MlaSchedules : public BackendTest {
   void SetUp() override {
     BackendTest::SetUp();
     if (IsSkipped() || HasFailure()) return;
-    if (processors() <= mla::kFewParts) GTEST_SKIP() << "too few multiprocessors";
+    if (processors() <= mla::kJoinShapes[1].parts) GTEST_SKIP() << "too few multiprocessors";
   }
 
   static int wide_rows() { return mla::wide_rows(gpu::device_facts(0)); }
@@ -38,7 +39,8 @@ class MlaSchedules : public BackendTest {
   static void expect_split(const PagedCase& spec, bool many_parts) {
     const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
     ASSERT_TRUE(plan.splitting) << to_string(spec);
-    EXPECT_EQ(plan.splitting->many_parts, many_parts) << to_string(spec);
+    EXPECT_EQ(plan.splitting->join_shape == mla::kJoinShapeCount - 1, many_parts)
+        << to_string(spec);
     EXPECT_EQ(plan.splitting->starts_at.has_value(), spec.source.addressing == kDense);
     EXPECT_TRUE(is_right(spec, device()));
   }
@@ -66,6 +68,18 @@ TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
   expect_narrow(spec);
   spec.make_ragged({0, 1}, 0);
   expect_narrow(spec);
+}
+
+TEST_P(MlaSchedules, EachJoinTakesValuesThatEndInsideItsColumns) {
+  for (int shape = 0; shape < mla::kJoinShapeCount; ++shape) {
+    PagedCase spec = plain_paged_case({DType::kBFloat16, 96, 64, 16, false}, kSlots);
+    spec.queries.batch = std::array{processors() / 2, processors() / 3, 1}[shape];
+    spec.source.tokens = spec.source.picks = 28 * mla::kTileKeys;
+    const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
+    ASSERT_TRUE(plan.splitting);
+    EXPECT_EQ(plan.splitting->join_shape, shape);
+    EXPECT_TRUE(is_right(spec, device()));
+  }
 }
 
 TEST_P(MlaSchedules, DensePagesComeInBoxesOfAnySize) {

@@ -144,8 +144,8 @@ ST_DEVICE void words(const Params& params) {
   const u64 distance =
       reinterpret_cast<u64>(ptx::advance(base, a, b)) - reinterpret_cast<u64>(base);
   u32* out = params.out + thread * 8;
-  out[0] = thread % 2 == 0 ? ptx::extend_bytes<0>(a) : ptx::extend_bytes<0, 2>(a);
-  out[1] = thread % 2 == 0 ? ptx::extend_bytes<2>(a) : ptx::extend_bytes<1, 3>(a);
+  out[0] = ptx::extend_bytes<0>(a);
+  out[1] = ptx::extend_bytes<2>(a);
   out[2] = ptx::multiply_bfloat16_pairs(a, b);
   out[3] = static_cast<u32>(distance);
   out[4] = static_cast<u32>(distance >> 32);

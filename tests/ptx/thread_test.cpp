@@ -185,8 +185,7 @@ TEST_F(PtxMath, BytesSignsAndAddresses) {
     SCOPED_TRACE(a);
     for (int byte = 0; byte < 4; ++byte) {
       const u32 value = a >> (8 * byte) & 0xFF;
-      const int half = i % 2 == 0 ? byte : byte % 2 * 2 + byte / 2;
-      EXPECT_EQ(half_at(out, 16 * i + half), value < 128 ? value : 0xFF00 + value);
+      EXPECT_EQ(half_at(out, 16 * i + byte), value < 128 ? value : 0xFF00 + value);
     }
     EXPECT_EQ(u64{out[8 * i + 4]} << 32 | out[8 * i + 3], u64{a} * in[2 * i + 1]);
     EXPECT_TRUE(close(std::bit_cast<float>(out[8 * i + 5]), std::abs(std::bit_cast<float>(a))));

@@ -176,7 +176,6 @@ std::vector<KernelSpec> sample_of_kernels(int architecture) {
   std::map<std::string, std::vector<KernelSpec>> by_header;
   for (const KernelSpec& spec : tuned_kernels(architecture)) {
     if (architecture == kArchitectures[0] || spec.name.ends_with("portable") ||
-        spec.name == "mla_direct" ||
         std::ranges::count(on_hopper, spec.header, &KernelSpec::header) == 0) {
       by_header[spec.header].push_back(spec);
     }

@@ -36,7 +36,7 @@ inline constexpr std::array<mla::Variant, 14> kMlaVariants{{
 }};
 
 /// For calls over pages. Those with plain pages mostly share the kernels above.
-inline constexpr std::array<mla::Variant, 13> kPagedVariants{{
+inline constexpr std::array<mla::Variant, 11> kPagedVariants{{
     {DType::kBFloat16, 576, 512, 16},
     {DType::kBFloat16, 576, 512, 64},
     {DType::kFloat16, 576, 512, 64},
@@ -48,8 +48,6 @@ inline constexpr std::array<mla::Variant, 13> kPagedVariants{{
     {DType::kBFloat16, 512, 512, 64, true, PageFormat::kFp8V4},
     {DType::kBFloat16, 512, 512, 24, false, PageFormat::kFp8V4},
     {DType::kBFloat16, 512, 512, 64, true, PageFormat::kPlain, PageFormat::kFp8V4},
-    {DType::kFloat16, 512, 480, 16, false, PageFormat::kFp8V4},
-    {DType::kBFloat16, 512, 512, 16, true, PageFormat::kPlain, PageFormat::kFp8V4},
 }};
 
 inline constexpr std::array<indexer::Variant, 6> kIndexerVariants{{

@@ -6,13 +6,11 @@
 
 namespace sparsetile::ptx {
 
-/// Two bytes of `word`, each extended by its sign to 16 bits.
-template <int kFirst, int kSecond = kFirst + 1>
+/// Bytes `kFirst` and the next of `word`, each extended by its sign to 16 bits.
+template <int kFirst>
 ST_DEVICE u32 extend_bytes(u32 word) {
   u32 pair;
-  asm("prmt.b32 %0, %1, 0, %2;"
-      : "=r"(pair)
-      : "r"(word), "n"(0x8080 + kFirst * 0x11 + kSecond * 0x1100));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x9180 + kFirst * 0x1111));
   return pair;
 }
 

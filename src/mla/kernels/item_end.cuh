@@ -9,6 +9,10 @@
 
 namespace sparsetile::mla {
 
+struct alignas(8) Floats2 {
+  float low, high;
+};
+
 /// Ends the `row`th row of a boundary's finished item, given its softmax over this block's keys.
 /// One thread of the row `stores`. Gives the factor for the row's sums.
 ST_DEVICE float end_row(const AttentionParams& params, const Step& step, int row,

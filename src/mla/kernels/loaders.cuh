@@ -8,7 +8,7 @@ namespace sparsetile::mla {
 
 /// The rows of one tile. A single warp issues every copy of a chunk, so each instruction between
 /// two copies delays the tile: a lane locates just two rows, and the others get their codes.
-template <bool kAligned, bool kWholeLines = true>
+template <bool kAligned, bool kWholeLines>
 class TileRows : public KeyRows<kAligned, kWholeLines> {
  public:
   ST_DEVICE TileRows(const Keys& keys, const Step& step, i64 byte)
@@ -38,8 +38,8 @@ ST_DEVICE void fetch_plain_chunk(u32 slabs, const Keys& keys, const Step& step, 
   const int piece = lane_index() % 8;
   const int later = lane_index() / 8;
   const i64 column_stride = kAligned ? 2 : keys.column_stride;
-  const TileRows<kAligned> rows(keys, step,
-                                (kChunk * kChunkColumns + piece * kPieceColumns) * column_stride);
+  const TileRows<kAligned, true> rows(
+      keys, step, (kChunk * kChunkColumns + piece * kPieceColumns) * column_stride);
   const u32 first_target = slabs + piece_offset(later, piece);
   const auto fetch_rows = [&](int first, u32 code) {
     const u32 target = (first_target ^ (first % 8 * kPieceBytes)) + first * kSlabRowBytes;
@@ -73,7 +73,7 @@ ST_DEVICE void fetch_fp8_chunk(u32 buffer, const Keys& keys, const Step& step, A
   constexpr int kRounds = kTileKeys / 8;
   const int piece = lane_index() % 4;
   const int later = lane_index() / 4;
-  const TileRows<kAligned, Tile::kWholeLines> rows(keys, step, piece * kPieceBytes);
+  const TileRows<kAligned, false> rows(keys, step, piece * kPieceBytes);
   u32 codes[kRounds];
   ST_UNROLL
   for (int i = 0; i < kRounds; ++i) codes[i] = rows.code(8 * i, later);

@@ -5,7 +5,6 @@
 #include "device/divisor.h"
 #include "device/tensor_map.h"
 #include "device/view.h"
-#include "pages/kernels/formats.h"
 
 namespace sparsetile::mla {
 
@@ -20,18 +19,6 @@ inline constexpr int kScheduleSharedBytes = kScheduleThreads / 32 * 4;
 inline constexpr int kJoinThreads = 128;
 
 enum class KeyFormat : u8 { kPlain, kFp8V32, kFp8V4 };
-
-constexpr pages::Fp8Format layout_of(KeyFormat format) {
-  return format == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
-}
-
-struct alignas(8) Floats2 {
-  float low, high;
-};
-
-struct alignas(16) Floats4 {
-  float value[4];
-};
 
 /// Aligned rows lie a whole number of units past `origin`, fewer than 2^32 - 1: modulo 2^32,
 /// `first + r * row_units + r / page_size * gap_units`. `unit` is 0 for rows that do not.
@@ -211,23 +198,22 @@ struct SpanParams {
   i32 join_cost;
 };
 
-/// `sharers` threads of the join take `vectors` runs of four columns of one row. Each has `parts`
-/// parts in flight at a time.
+/// A thread of the join takes `vectors` runs of four columns of one row, `parts` parts at a time.
 struct JoinShape {
   int vectors;
   int parts;
-  int sharers;
   int resident_blocks;
 
   /// The blocks that one group of eight rows needs.
   constexpr int blocks(int value_dim) const {
-    const int columns = kJoinThreads / 8 / sharers * 4 * vectors;
+    const int columns = kJoinThreads / 8 * 4 * vectors;
     return (value_dim + columns - 1) / columns;
   }
 };
-inline constexpr int kFewParts = 4;
-inline constexpr JoinShape kFewPartsJoin{8, 2, 1, 4};
-inline constexpr JoinShape kManyPartsJoin{1, 4, 4, 8};
+/// By the parts that an item has on average: up to two, up to four, and more. Each shape takes its
+/// usual calls in one round of blocks.
+inline constexpr JoinShape kJoinShapes[] = {{8, 2, 4}, {2, 4, 6}, {1, 16, 3}};
+inline constexpr int kJoinShapeCount = sizeof(kJoinShapes) / sizeof(JoinShape);
 
 struct JoinParams {
   device::View<4> out;  // [B, S, H, Dv], rows aligned to 16 bytes

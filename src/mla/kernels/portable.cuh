@@ -8,7 +8,7 @@
 //   warps 1-3    scorers    scores[rows, 16 keys] = q * keys^T, each over a third of the columns
 //   warps 4-7    summers    each has the softmax of eight rows, and a quarter of the columns of
 //                           out[rows, Dv] += weights * values
-//   warps 8-11   loaders    each copies four of the keys, and widens them if they are FP8
+//   warps 8 on   loaders    each copies two or four of the keys, and widens them if they are FP8
 //
 // All but the planner move in turns. A turn is a slice of 16 keys or a boundary, and has a stage of
 // the ring and one of two exchanges. Between two passes of kTurnBarrier:
@@ -26,13 +26,13 @@
 
 namespace sparsetile::mla {
 
-template <PortableStorage kStorage>
+template <PortableStorage kStorage, int kLoadersArg>
 struct PortableBlock : StepQueue<kStorage.schedule()> {
   static constexpr int kStages = kStorage.stages;
   static constexpr int kRowTiles = kStorage.rows / kMmaRows;
   static constexpr int kRowGroups = kStorage.rows / 8;
   static constexpr int kSummers = kGroupWarps;
-  static constexpr int kLoaders = kPortableLoaders;
+  static constexpr int kLoaders = kLoadersArg;
   static constexpr int kTurnBarrier = 1;
   static constexpr int kWeightsBarrier = 2;
 
@@ -322,7 +322,8 @@ class PortableSummer {
 
 template <class Shape, int kRows, int kStages>
 ST_DEVICE void attend_portable(const AttentionParams& params) {
-  using Block = PortableBlock<PortableStorage{kRows, Shape::kHeadDim, kStages}>;
+  using Block = PortableBlock<PortableStorage{kRows, Shape::kHeadDim, kStages},
+                              portable_loaders(kRows, Shape::kWidens)>;
   if (ptx::thread_index() == 0) Block::queue().init(1, Block::kLoaders);
   ptx::sync_block();
   const int warp = warp_index();

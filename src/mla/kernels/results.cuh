@@ -1,6 +1,6 @@
 #pragma once
 
-// Where an item's rows lie in the results, and what is stored for each.
+// The results that have one number a row.
 
 #include "device/softmax.cuh"
 #include "mla/kernels/picks.cuh"
@@ -22,13 +22,6 @@ struct RowPlace {
         exists(query - item.query < queries_in(tiling, item) &&
                head < (item.group + 1) * tiling.group_heads) {}
 };
-
-/// Four columns of out.
-template <device::Half kType>
-ST_DEVICE u64 pack_run(const Floats4& run) {
-  return ptx::pack<kType>(run.value[0], run.value[1]) |
-         u64{ptx::pack<kType>(run.value[2], run.value[3])} << 32;
-}
 
 /// Takes a row's whole softmax, stores its lse if `stores`, and gives the factor that normalises
 /// it.

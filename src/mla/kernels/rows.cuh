@@ -7,6 +7,7 @@
 #include "device/ptx/copy.cuh"
 #include "device/ptx/copy_word.cuh"
 #include "mla/kernels/steps.cuh"
+#include "pages/kernels/formats.h"
 
 namespace sparsetile::mla {
 
@@ -15,7 +16,8 @@ ST_DEVICE Words4& piece_at(u32 offset) {
 }
 
 /// The rows of an item's batch and group. A row is named by a 32-bit code, which lanes can share.
-template <bool kAligned, bool kWholeLines = true>
+/// FP8 rows seldom start or end on a line, so they do not ask for whole ones.
+template <bool kAligned, bool kWholeLines>
 class KeyRows {
  public:
   static constexpr u32 kAbsent = ~0U;
@@ -69,9 +71,8 @@ class KeyRows {
 
 template <KeyFormat kFormat>
 struct Fp8Row {
-  static constexpr pages::Fp8Format kLayout = layout_of(kFormat);
-  /// These rows seldom start or end on a line, and memory can bring half of one.
-  static constexpr bool kWholeLines = false;
+  static constexpr pages::Fp8Format kLayout =
+      kFormat == KeyFormat::kFp8V32 ? pages::kFp8V32 : pages::kFp8V4;
   static constexpr int kScaleBytes = kLayout.groups() * kLayout.scale_bytes;
 
   /// Starts the copy of one row's scales to an offset in shared memory.
@@ -85,7 +86,7 @@ struct Fp8Row {
       ST_NO_UNROLL
       for (int byte = 0; byte < kScaleBytes; ++byte) target[byte] = slot < 0 ? 0 : source[byte];
     } else if constexpr (kScaleBytes == kPieceBytes) {
-      ptx::copy_async<kWholeLines>(ptx::shared_address(target), source, slot >= 0);
+      ptx::copy_async<false>(ptx::shared_address(target), source, slot >= 0);
     } else {
       ST_UNROLL
       for (int byte = 0; byte < kScaleBytes; byte += 4) {
@@ -102,18 +103,18 @@ struct Fp8Row {
     }
   }
 
-  /// One of the scales that lie at an offset in shared memory.
-  ST_DEVICE static float scale_at(u32 offset, int group) {
-    const u8* bytes = ptx::shared_memory() + offset + group * kLayout.scale_bytes;
-    if constexpr (kLayout.scale_bytes == 1) return ue8m0_to_float(*bytes);
-    return *reinterpret_cast<const float*>(bytes);
-  }
-
-  ST_DEVICE static bool all_simple(const Words4& row_scales) {
-    float scales[kLayout.groups()];
+  /// Whether SimpleScale serves every lane of the warp.
+  ST_DEVICE static bool all_simple(const Words4& scales) {
+    // The largest of the scales, with the low bits of them all, fits if each does.
+    float largest = 0;
+    u32 bits = 0;
     ST_UNROLL
-    for (int group = 0; group < kLayout.groups(); ++group) scales[group] = scale(row_scales, group);
-    return are_simple(scales);
+    for (int group = 0; group < kLayout.groups(); ++group) {
+      largest = ptx::max(largest, ptx::abs(scale(scales, group)));
+      bits |= ptx::float_to_bits(scale(scales, group));
+    }
+    const float worst = ptx::bits_to_float(ptx::float_to_bits(largest) | (bits & 0xFFFF));
+    return ptx::ballot(!SimpleScale::fits(worst)) == 0;
   }
 };
 

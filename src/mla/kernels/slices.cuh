@@ -9,11 +9,11 @@ namespace sparsetile::mla {
 
 inline constexpr int kTileSlices = kTileKeys / kSliceKeys;
 
-/// One row of a stage, as one of its eight lanes sees it. In a round, each takes a piece of a slab.
-template <class Shape>
+/// One row of a stage, as one of its 8 or 16 lanes sees it. In a round, each takes a piece.
+template <class Shape, int kLanes>
 class SliceRow {
  public:
-  using Rows = KeyRows<Shape::kAlignedKeys>;
+  using Rows = KeyRows<Shape::kAlignedKeys, !Shape::kWidens>;
 
   ST_DEVICE explicit SliceRow(u32 stage) : stage_(stage) {}
 
@@ -54,7 +54,7 @@ class SliceRow {
   template <KeyFormat kFormat>
   ST_DEVICE void widen() const {
     using Row = Fp8Row<kFormat>;
-    constexpr int kRounds = Row::kLayout.quantised / kRoundColumns;
+    constexpr int kRounds = (Row::kLayout.quantised + kRoundColumns - 1) / kRoundColumns;
     ptx::sync_warp();
     const Words4 scales = piece_at(scales_at());
     Numbers numbers[kRounds];
@@ -69,14 +69,13 @@ class SliceRow {
     } else {
       store_widened<Row, AnyScale>(numbers, scales);
     }
-    if (Shape::kType != Half::kBFloat16) {
+    if (Shape::kType != Half::kBFloat16 && has_piece(0, kSlabColumns)) {
       Words4& tail = piece_at(own_piece(Row::kLayout.quantised));
       tail = from_bfloat16<Shape::kType>(tail);
     }
   }
 
  private:
-  static constexpr int kLanes = kPortableLoaders * kWarpThreads / kSliceKeys;
   static constexpr int kRoundColumns = kLanes * kPieceColumns;
 
   struct alignas(8) Numbers {
@@ -98,14 +97,16 @@ class SliceRow {
 
   /// This lane's piece of the round that starts at `column`.
   ST_DEVICE u32 own_piece(int column) const {
-    return stage_ + piece_offset(index(), lane()) + slab_of(column);
+    return stage_ + (lane() / 8 * kSliceSlabBytes + piece_offset(index(), lane() % 8)) +
+           slab_of(column);
   }
 
   /// Where byte `first + later` of an FP8 row lands: 128 to a slab, on other banks than the next
   /// row's. `first` is a constant, and adding `later` carries nothing.
   ST_DEVICE u32 landed(int first, u32 later) const {
-    const u32 byte = (first % kSlabRowBytes + later) ^ (index() % 2 * 64);
-    return stage_ + (index() * kSlabRowBytes + byte) + first / kSlabRowBytes * kSliceSlabBytes;
+    const u32 byte = (first % kSlabRowBytes + later % kSlabRowBytes) ^ (index() % 2 * 64);
+    return stage_ + (later / kSlabRowBytes * kSliceSlabBytes + index() * kSlabRowBytes + byte) +
+           first / kSlabRowBytes * kSliceSlabBytes;
   }
   ST_DEVICE u32 scales_at() const { return landed(4 * kSlabRowBytes, (index() & 2) * kPieceBytes); }
 
@@ -114,9 +115,12 @@ class SliceRow {
     ST_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       const int column = round * kRoundColumns;
-      const u32 factor = Scale::prepare(Row::scale(scales, column / Row::kLayout.group));
-      piece_at(own_piece(column)) =
-          dequantise<Shape::kType, Scale>(numbers[round].word[0], numbers[round].word[1], factor);
+      const float first = Row::scale(scales, column / Row::kLayout.group);
+      const float last = Row::scale(scales, (column + kRoundColumns - 1) / Row::kLayout.group);
+      const Words4 piece =
+          dequantise<Shape::kType, Scale>(numbers[round].word[0], numbers[round].word[1],
+                                          Scale::prepare(lane() < 8 ? first : last));
+      if (has_piece(column, Row::kLayout.quantised)) piece_at(own_piece(column)) = piece;
     }
   }
 
@@ -158,7 +162,7 @@ class SliceLoader {
   }
 
  private:
-  using Row = SliceRow<Shape>;
+  using Row = SliceRow<Shape, Block::kLoaders * kWarpThreads / kSliceKeys>;
   using Turn = typename Block::Turn;
   /// The turns whose copies stay in flight while the barrier is passed.
   static constexpr int kInFlight = Block::kStages - 3;

@@ -140,8 +140,11 @@ inline constexpr int kMmaRows = 16;
 /// The queries of more rows fit neither three warps' registers nor 99 KB beside the keys.
 inline constexpr int kPortableWideRows = 32;
 
-inline constexpr int kPortableLoaders = 4;
-inline constexpr int kPortableThreads = (8 + kPortableLoaders) * 32;
+/// Widening is a turn's longest chain, so it gets more warps where the registers allow.
+constexpr int portable_loaders(int rows, bool widens) { return widens && rows <= kMmaRows ? 8 : 4; }
+constexpr int portable_threads(int rows, bool widens) {
+  return (8 + portable_loaders(rows, widens)) * 32;
+}
 
 /// Byte offsets in the portable kernel: the ring of slices, two exchanges, the Schedule.
 struct PortableStorage {
@@ -169,51 +172,6 @@ constexpr PortableStorage portable_storage(int rows, int head_dim, int shared_by
   PortableStorage storage{(rows + kMmaRows - 1) / kMmaRows * kMmaRows, head_dim,
                           PortableStorage::kMostStages};
   while (storage.bytes() > shared_bytes && storage.stages > PortableStorage::kLeastStages)
-    --storage.stages;
-  return storage;
-}
-
-inline constexpr int kDirectWarps = 16;
-inline constexpr int kDirectThreads = (kDirectWarps + 1) * 32;
-
-/// What the direct kernel's warps hand to each other.
-struct alignas(16) DirectScratch {
-  /// A warp's scores from the other three of its team, and then its weights.
-  union Share {
-    Floats2 scores[3][32];
-    u32 weights[32];
-  };
-  using RowShares = float[kMmaRows][kDirectWarps / 2];
-
-  Share shares[kDirectWarps];
-  RowShares peaks;
-  RowShares sums;
-  float factors[kMmaRows];
-};
-
-/// Byte offsets in the direct kernel: the ring of tiles, the DirectScratch, the Schedule.
-struct DirectStorage {
-  static constexpr int kMostStages = 4;
-  static constexpr int kLeastStages = 2;
-
-  KeyFormat format;
-  int stages;
-
-  /// An odd number of pieces, so that eight rows start on different banks.
-  constexpr int row_pitch() const {
-    return ((layout_of(format).token_bytes() + device::kPieceBytes - 1) / device::kPieceBytes | 1) *
-           device::kPieceBytes;
-  }
-  constexpr int stage_bytes() const { return kTileKeys * row_pitch(); }
-  constexpr int scratch() const { return stages * stage_bytes(); }
-  constexpr int schedule() const { return scratch() + static_cast<int>(sizeof(DirectScratch)); }
-  constexpr int bytes() const { return schedule() + static_cast<int>(sizeof(Schedule)); }
-};
-
-/// With as many stages as fit.
-constexpr DirectStorage direct_storage(KeyFormat format, int shared_bytes) {
-  DirectStorage storage{format, DirectStorage::kMostStages};
-  while (storage.bytes() > shared_bytes && storage.stages > DirectStorage::kLeastStages)
     --storage.stages;
   return storage;
 }

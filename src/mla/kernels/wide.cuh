@@ -8,7 +8,7 @@
 //   out[64, 0..384)         += weights * values        summers; weights in shared memory
 //
 // The summers keep the tensor cores busy during the softmax of the tile after theirs. They take the
-// weights at once, and then wait at kStartBarrier until that tile's scores are nearly done.
+// weights at once, and then wait at kStartBarrier until that tile's scores are all queued.
 
 #include "device/ptx/wgmma.cuh"
 #include "mla/kernels/epilogue.cuh"
@@ -43,17 +43,17 @@ class WideScorer {
   static constexpr Half kType = Shape::kType;
   static constexpr bool kHasValues = columns_in_chunk(Shape::kValueDim, 2) > 0;
   static constexpr int kChunkSteps = kChunkColumns / kStepDepth;
-  /// The product of the last chunk before which the summers are told to start.
-  static constexpr int kStartStep = 4;
   static constexpr int steps_in(int chunk) {
     return columns_in_chunk(Shape::kHeadDim, chunk) / kStepDepth;
   }
 
   /// Takes a tile whose first chunk has come, and gives the next step's flags once that one's has.
-  /// Even a barrier that is open takes over 100 cycles to pass, so each is asked under a product.
+  /// Even a barrier that is open takes over 100 cycles to pass, so the next step's are passed
+  /// under a product.
   ST_DEVICE u32 tile(u32 step, u32 flags) {
     float scores[kTileKeys / 2];
-    start_scores(scores, step);
+    for_chunks([&]<int kChunk>() { score_chunk<kChunk>(scores, step); });
+    start_summers();
     const u32 next_flags = Block::await_step(step + 1);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
@@ -68,7 +68,6 @@ class WideScorer {
     ST_UNROLL
     for (int k = 0; k < kSlabSteps; ++k) pack_fragment<kType>(weights[k], scores, k);
 
-    const bool has_next = Block::ring<0>().has(step + 1);
     start_sum(weights, step);
     Block::handoff().acquire(step);
     ST_UNROLL
@@ -78,10 +77,10 @@ class WideScorer {
     store_factors(factors);
     Block::handoff().publish(step);
     summers_wait_ = true;
+    Block::ring<0>().wait(step + 1);
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     Block::ring<2>().release(step);
-    await_chunk<0>(step + 1, has_next);
     return next_flags;
   }
 
@@ -131,18 +130,11 @@ class WideScorer {
     ptx::sync_warp();
   }
 
-  /// The summers need not wait for keys that are late, and their end makes room for more.
-  template <int kChunk>
-  ST_DEVICE void await_chunk(u32 step, bool has_come) {
-    if (has_come) return;
-    if (kChunk == 2) start_summers();
-    Block::ring<kChunk>().wait(step);
-  }
-
   template <int kChunk>
   ST_DEVICE void score_chunk(float (&scores)[kTileKeys / 2], u32 step) {
     const Operand<> keys = Block::operand<kChunk>(step);
     const Operand<> queries(Block::address(Block::kQueries));
+    if constexpr (kChunk > 0) Block::ring<kChunk>().wait(step);
     ptx::wgmma_fence();
     ST_UNROLL
     for (int k = 0; k < steps_in(kChunk); ++k) {
@@ -150,22 +142,10 @@ class WideScorer {
         ptx::wgmma<kType, Major::kK>(scores, q_[kChunk * kChunkSteps + k], keys.columns(k),
                                      kChunk + k > 0);
       } else {
-        if (k == kStartStep) start_summers();
         ptx::wgmma<kType, Major::kK, Major::kK>(scores, queries.columns(k), keys.columns(k), true);
       }
     }
     ptx::wgmma_commit();
-  }
-
-  ST_DEVICE void start_scores(float (&scores)[kTileKeys / 2], u32 step) {
-    const bool has_second = Block::ring<1>().has(step);
-    score_chunk<0>(scores, step);
-    await_chunk<1>(step, has_second);
-    const bool has_third = Block::ring<2>().has(step);
-    score_chunk<1>(scores, step);
-    await_chunk<2>(step, has_third);
-    score_chunk<2>(scores, step);
-    start_summers();
   }
 
   ST_DEVICE void start_summers() {

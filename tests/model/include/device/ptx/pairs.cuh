@@ -4,12 +4,12 @@
 
 namespace sparsetile::ptx {
 
-template <int kFirst, int kSecond = kFirst + 1>
+template <int kFirst>
 ST_DEVICE u32 extend_bytes(u32 word) {
   const auto extended = [&](int byte) -> u32 {
     return static_cast<u16>(static_cast<signed char>(word >> (8 * byte)));
   };
-  return extended(kFirst) | extended(kSecond) << 16;
+  return extended(kFirst) | extended(kFirst + 1) << 16;
 }
 
 ST_DEVICE u32 multiply_bfloat16_pairs(u32 a, u32 b) {
