@@ -102,16 +102,13 @@ class ScoreLauncher {
                 .heads = static_cast<i32>(scoring.heads()),
                 .score_stride = 0} {}
 
-  /// Only Hopper's kernel can start early, and only without meetings, which it clears at once.
-  void launch(const Rows& rows, const Scores& scores, Meeting* meetings, void* stream,
-              bool starts_early = false) {
+  void launch(const Rows& rows, const Scores& scores, Meeting* meetings, void* stream) {
     params_.rows = rows;
     params_.scores = scores;
     params_.score_stride = static_cast<i32>(scores.view.strides[2] * 4);
     params_.meetings = meetings;
-    gpu::Grid grid = scoring_grid(variant_, rows.count, rows.columns, facts_);
-    grid.starts_early = starts_early;
-    gpu::launch(kernel_, grid, &params_, stream);
+    gpu::launch(kernel_, scoring_grid(variant_, rows.count, rows.columns, facts_), &params_,
+                stream);
   }
 
  private:
@@ -140,8 +137,7 @@ class SelectLauncher {
   Meeting* meetings() const { return shared<Meeting>(plan_.meetings_at); }
 
   /// `after_scoring` lets the kernel start before the scores are ready.
-  void launch(const Rows& rows, const Scores& scores, bool after_scoring,
-              bool admits_next = false) const {
+  void launch(const Rows& rows, const Scores& scores, bool after_scoring) const {
     const SelectParams params{.rows = rows,
                               .scores = scores,
                               .picks = gpu::make_view<3>(picks_),
@@ -150,8 +146,7 @@ class SelectLauncher {
                               .count = static_cast<i32>(picks_.shape[2]),
                               .parts = plan_.parts,
                               .capacity = plan_.capacity,
-                              .samples = plan_.samples,
-                              .admits_next = admits_next};
+                              .samples = plan_.samples};
     const int blocks = std::min(plan_.blocks, rows.count * plan_.parts);
     gpu::launch(kernel_, {blocks, plan_.shared_bytes, after_scoring}, &params, context_.stream);
   }
@@ -211,12 +206,10 @@ void run_on_gpu(const SelectProblem& problem, const GpuPlan& plan, const Context
   const device::View<3> scratch{
       context.workspace, {scoring.queries() * pitch, pitch, 1}, device::Scalar::kFloat32};
   const Rows all = all_rows(problem.picks, scoring.columns(), scoring.windows, scoring.q_starts);
-  const bool overlaps =
-      gpu::device_facts(problem.picks.device.index).is_hopper() && selector.meetings() == nullptr;
   for_each_run(all, plan.selection.launch_rows, [&](const Rows& rows) {
     const Scores scores{scratch, -rows.first * pitch};
-    scorer.launch(rows, scores, selector.meetings(), context.stream, overlaps && rows.first > 0);
-    selector.launch(rows, scores, true, overlaps && rows.first + rows.count < all.count);
+    scorer.launch(rows, scores, selector.meetings(), context.stream);
+    selector.launch(rows, scores, true);
   });
 }
 

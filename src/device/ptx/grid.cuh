@@ -12,8 +12,8 @@ ST_DEVICE void admit_next_kernel() {
   if constexpr (device::kHasSm90Instructions) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-/// Waits until the kernel before this one has ended. Until then an early kernel reads nothing that
-/// is still being written, and writes nothing to global memory.
+/// Waits until the kernel before this one has ended. An early kernel touches no global memory
+/// first.
 ST_DEVICE void wait_for_previous_kernel() {
   if constexpr (device::kHasSm90Instructions) asm volatile("griddepcontrol.wait;" ::: "memory");
 }

@@ -217,8 +217,6 @@ struct SelectParams {
   /// A multiple of kSampleMultiple, and at most twice the capacity, since the sample lies where the
   /// candidates will.
   i32 samples;
-  /// Whether the next launch's scoring may begin under this kernel.
-  bool admits_next;
 };
 
 /// The bin that holds a wanted rank, and how many values lie above it and in it.

@@ -79,8 +79,6 @@ ST_DEVICE void produce_keys(const ScoreParams& params, typename Shape::Storage& 
     }
   }
   meet_once();
-  // Even if no block has a tile, whoever waits for this kernel has then waited for the one before.
-  ptx::wait_for_previous_kernel();
 }
 
 /// One consuming warpgroup, with the queries that it has taken from a tile.
@@ -200,8 +198,6 @@ ST_DEVICE void consume_keys(const ScoreParams& params, typename Shape::Storage& 
     const i32 skipped = shares_keys ? 0 : group * Shape::kProductRows;
     const i32 rows = least(tile.rows - skipped, Shape::kProductRows);
     if (rows > 0) scorer.take(tile.row + skipped, rows);
-    // The last selection may still be reading the scratch.
-    ptx::wait_for_previous_kernel();
     i32 first = tile.first_block;
     if (Shape::kStageBlocks > 1 && !Shape::kNarrow && rows > 0 && !shares_keys) {
       for (; first + Shape::kStageBlocks <= tile.end_block; first += Shape::kStageBlocks, ++step) {

@@ -179,7 +179,6 @@ ST_DEVICE void select_top(const SelectParams& params) {
   constexpr bool kLoadsAhead = kAlone || kHalved;
   // The other variants run only where rows outnumber the multiprocessors.
   constexpr bool kMayShare = kAlone || kForm == RowForm::kAny;
-  if (params.admits_next) ptx::admit_next_kernel();
   auto& storage = *reinterpret_cast<SelectStorage*>(ptx::shared_memory());
   // The sample lies where the candidates will.
   auto* sample = reinterpret_cast<device::Words4*>(&storage + 1);
