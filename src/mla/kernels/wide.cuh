@@ -245,7 +245,7 @@ class WideSummer {
                              fragment_row(0));
     }
     Block::handoff().wait(step);
-    rescale();
+    if (flags & Step::kFinish) rescale();
     Block::handoff().release(step);
     if (flags & Step::kFinish) {
       store_accumulator<kType>(Block::address(Block::buffer<0>(step)), out_[0]);
