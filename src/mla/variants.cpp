@@ -39,9 +39,8 @@ gpu::KernelSpec attention_spec(const Variant& variant, int rows, const gpu::Devi
     return spec("portable", fmt::format("{}, {}, {}", shape, storage.rows, storage.stages),
                 portable_threads(storage.rows, variant.widens()));
   }
-  const int threads = hopper_threads(variant.widens());
-  if (rows == kWideRows) return spec("wide", shape, threads);
-  return spec("narrow", fmt::format("{}, {}", shape, rows), threads);
+  if (rows == kWideRows) return spec("wide", shape, kAttentionThreads);
+  return spec("narrow", fmt::format("{}, {}", shape, rows), kAttentionThreads);
 }
 
 KernelSet make_kernel_set(const Variant& variant, const gpu::DeviceFacts& facts) {

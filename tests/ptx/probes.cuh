@@ -278,7 +278,7 @@ ST_DEVICE void own_copies(const Params& params) {
   ptx::commit_copies();
   ptx::HintedCopier(shared_at(first * 4), false).copy(512, in + 128, true);
   ptx::commit_copies();
-  ptx::copy_async<false>(shared_at(1024 + first * 4), in + 256, true);
+  ptx::copy_async(shared_at(1024 + first * 4), in + 256, true);
   ptx::wait_for_copy_groups<1>();
   write(0);
   ptx::wait_for_copy_groups<0>();

@@ -14,21 +14,13 @@ ST_DEVICE const u8* advance(const u8* base, u32 count, u32 bytes) {
   return address;
 }
 
-/// Copies 16 aligned bytes, or writes zeros without reading `source`. `kWholeLine` also asks L2 for
-/// the rest of their 128.
-template <bool kWholeLine = true>
+/// Copies 16 aligned bytes, or writes zeros without reading `source`.
 ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
-#define ST_COPY(hint)                                                                 \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global" hint \
-               " [%0], [%1], 16, p; }" ::"r"(target),                                 \
-               "l"(source), "r"(static_cast<u32>(present))                            \
-               : "memory")
-  if constexpr (kWholeLine) {
-    ST_COPY(".L2::128B");
-  } else {
-    ST_COPY("");
-  }
-#undef ST_COPY
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "}" ::"r"(target),
+      "l"(source), "r"(static_cast<u32>(present))
+      : "memory");
 }
 
 /// As copy_async, with an L2 policy: data that `passes_through` displaces nothing else. The whole

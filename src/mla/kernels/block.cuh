@@ -13,23 +13,26 @@
 //   ring[c]   gatherer -> scorers      chunk c of the keys or queries; released by its last reader
 //   handoff   scorers  -> summers      weights and factors; also tells that the rings are full
 //
-// FP8 keys add warps 12 to 15, the wideners. They wait on `landed[c]`, and fill ring[c] in the
-// gatherer's place.
+// With FP8 keys, warp 1 gathers all chunks, and warps 2 and 3 are wideners. They, and for the last
+// chunk the summers, wait on `landed[c]` and fill ring[c] in the gatherer's place.
 
 #include "mla/kernels/steps.cuh"
 
 namespace sparsetile::mla {
 
+inline constexpr int kWideners = 2;
+/// Two warps cannot keep up alone, so the summers widen the chunks from this one on.
+inline constexpr int kSummersChunk = 2;
 inline constexpr int kScorerBarrier = 1;
 inline constexpr int kSummerBarrier = 2;
 
-/// Calls `action` with each chunk as its template argument.
-template <class Action>
+/// Calls `action` with each chunk from `kFirst` up to, not including, `kEnd` as template argument.
+template <int kFirst = 0, int kEnd = kChunks, class Action>
 ST_DEVICE void for_chunks(Action action) {
-  static_assert(kChunks == 3);
-  action.template operator()<0>();
-  action.template operator()<1>();
-  action.template operator()<2>();
+  if constexpr (kFirst < kEnd) {
+    action.template operator()<kFirst>();
+    for_chunks<kFirst + 1, kEnd>(action);
+  }
 }
 
 /// How many of the first `columns` columns lie in a chunk, and the slabs that they touch.
@@ -81,10 +84,11 @@ struct Block : StepQueue<kStorage.control()> {
 
   ST_DEVICE static void init(bool widens) {
     if (ptx::thread_index() == 0) {
-      Base::queue().init(1, hopper_threads(widens) / kWarpThreads - 1);
+      Base::queue().init(1, 3 * kGroupWarps - 1);
       for_chunks([&]<int kChunk>() {
         if (widens) landing<kChunk>().init_full(kWarpThreads);
-        ring<kChunk>().init(widens ? kGroupWarps : kWarpThreads, kGroupWarps);
+        const int widening_warps = kChunk < kSummersChunk ? kWideners : kGroupWarps;
+        ring<kChunk>().init(widens ? widening_warps : kWarpThreads, kGroupWarps);
       });
       handoff().init(kGroupWarps, kGroupWarps);
       ptx::fence_async_proxy();

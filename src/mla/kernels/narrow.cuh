@@ -168,7 +168,8 @@ class NarrowSummer {
  public:
   ST_DEVICE explicit NarrowSummer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
+  ST_DEVICE void tile(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) SummerWidener<Shape, Block>::receive(step, flags);
     Block::queue().release(step);
     Block::handoff().wait(step);
     rescale();
@@ -188,6 +189,7 @@ class NarrowSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) SummerWidener<Shape, Block>::receive(step, 0);
     if (flags & Step::kSuspend) suspend(Block::entry(step).finished.partial);
     Block::handoff().wait(step);
     if (flags & Step::kFinish) {
@@ -278,16 +280,11 @@ ST_DEVICE void attend_narrow(const AttentionParams& params) {
   Block::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
-    if constexpr (Shape::kWidens) ptx::shrink_registers<96>();
     produce<Shape, Block>(params);
   } else if (warpgroup == 1) {
     consume<Block>(NarrowScorer<Shape, kHeads>(params));
-  } else if (!Shape::kWidens || warpgroup == 2) {
-    if constexpr (Shape::kWidens) ptx::grow_registers<192>();
-    consume<Block>(NarrowSummer<Shape, kHeads>(params));
   } else {
-    ptx::shrink_registers<96>();
-    Widener<Shape, Block>::run();
+    consume<Block>(NarrowSummer<Shape, kHeads>(params));
   }
 }
 

@@ -12,6 +12,7 @@ inline constexpr int kTileKeys = 64;
 /// The rows of the wide kernel: heads, or neighbouring queries times their heads.
 inline constexpr int kWideRows = 64;
 inline constexpr int kMaxTileQueries = 16;
+inline constexpr int kAttentionThreads = 384;
 inline constexpr int kUnionThreads = 256;
 /// For the kernels that run as one block.
 inline constexpr int kScheduleThreads = 1024;

@@ -124,30 +124,32 @@ ST_DEVICE void with_union_rows(const Unions& unions, i64 item, Action action) {
   }
 }
 
-ST_DEVICE ListExtent list_extent(const Picks& picks, const Item& item, u32 visible) {
-  i32 end = visible == 0 ? 0 : picks.count;
-  if (picks.lengths.data != nullptr) {
-    end = static_cast<i32>(
-        device::clamp<i64>(device::load_integer(picks.lengths, item.batch, item.query), 0, end));
-  }
-  return {device::offset_of(picks.indices, item.batch, item.query, item.group), end, visible};
-}
-
 /// One query's list of indices.
 class PickList {
  public:
-  ST_DEVICE PickList(const Picks& picks, const ListExtent& extent)
-      : indices_(picks.indices), extent_(extent) {}
+  ST_DEVICE PickList(const Picks& picks, const Item& item, u32 visible)
+      : indices_(picks.indices),
+        start_(device::offset_of(picks.indices, item.batch, item.query, item.group)),
+        end_(visible == 0 ? 0 : picks.count),
+        visible_(visible) {
+    if (picks.lengths.data != nullptr) {
+      end_ = static_cast<int>(
+          device::clamp<i64>(device::load_integer(picks.lengths, item.batch, item.query), 0, end_));
+    }
+  }
+
+  ST_DEVICE int end() const { return end_; }
+  ST_DEVICE void end_at(int entry) { end_ = entry < end_ ? entry : end_; }
 
   /// A whole warp asks the entries from `first` on into L2.
   ST_DEVICE void prefetch(int first) const {
     constexpr int kLineEntries = 32;
     const int bytes = indices_.type == device::Scalar::kInt64 ? 8 : 4;
     ST_NO_UNROLL
-    for (int entry = first + device::lane_index() * kLineEntries; entry < extent_.end;
+    for (int entry = first + device::lane_index() * kLineEntries; entry < end_;
          entry += device::kWarpThreads * kLineEntries) {
       ptx::prefetch(static_cast<const u8*>(indices_.data) +
-                    (extent_.start + entry * indices_.strides[3]) * bytes);
+                    (start_ + entry * indices_.strides[3]) * bytes);
     }
   }
 
@@ -156,15 +158,17 @@ class PickList {
   template <int kSpacing, int kCount>
   ST_DEVICE void read(i32 (&rows)[kCount], int first) const {
     const i64 stride = indices_.strides[3];
-    const i64 offset = extent_.start + first * stride;
+    const i64 offset = start_ + first * stride;
     read_below(
-        rows, indices_, extent_.visible, [&](int i) { return i * kSpacing < extent_.end - first; },
+        rows, indices_, visible_, [&](int i) { return i * kSpacing < end_ - first; },
         [&](int i) { return offset + i * kSpacing * stride; });
   }
 
  private:
   const device::View<4>& indices_;
-  const ListExtent& extent_;
+  i64 start_;
+  int end_;
+  u32 visible_;
 };
 
 }  // namespace sparsetile::mla

@@ -23,11 +23,10 @@ class Planner {
       } else if (params_.picks[0].kv_lengths.data != nullptr) {
         plan_dense(place);
       } else {
-        note(notes().place, place);
-        i32& source = Block::schedule().source;
+        if (lane_index() == 0) notes().place = place;
+        ptx::sync_warp();
         ST_NO_UNROLL
-        for (note(source, 0); source < params_.sources; note(source, source + 1))
-          plan_list(uniform(source), notes().place);
+        for (int source = 0; source < params_.sources; ++source) plan_list(source, notes().place);
       }
     }
     plan_boundary({}, 0);
@@ -38,13 +37,6 @@ class Planner {
 
   /// The current item is kept in shared memory, since this warp has few registers.
   ST_DEVICE static Assignment& notes() { return Block::schedule().assignment; }
-
-  template <class T>
-  ST_DEVICE static void note(T& shared, const T& value) {
-    ptx::sync_warp();
-    if (lane_index() == 0) shared = value;
-    ptx::sync_warp();
-  }
 
   // A cursor is a unit of the block's span, or else a ticket.
   ST_DEVICE bool has_spans() const { return params_.spans.teams != 0; }
@@ -122,25 +114,22 @@ class Planner {
   ST_DEVICE void plan_list(int source, const Place& place) {
     constexpr int kInFlight = 4;
     const Picks& picks = params_.picks[source];
-    ListExtent extent =
-        list_extent(picks, notes().item, visible_rows(picks, params_.sequences, place));
+    PickList list(picks, notes().item, visible_rows(picks, params_.sequences, place));
     int begin = 0;
     if (has_spans()) {
       // A part of an item takes the same share of the list, however long that turns out to be.
-      const auto entry_at = [&, tiles = tiles_of(extent.end)](i32 cost) {
+      const auto entry_at = [&, tiles = tiles_of(list.end())](i32 cost) {
         return static_cast<int>(params_.spans.unit_cost.divide(tiles * cost)) * kTileKeys;
       };
       begin = entry_at(notes().begin);
-      extent.end = clamp(entry_at(notes().end), 0, extent.end);
+      list.end_at(entry_at(notes().end));
     }
-    note(Block::schedule().list, extent);
-    const PickList list(picks, Block::schedule().list);
     list.prefetch(begin);
 
     const u32 flags = Step::kKeys | (source == 0 ? 0 : Step::kExtra);
     int filled = 0;
     open_step();
-    for (int first = begin; first < Block::schedule().list.end; first += kInFlight * kWarpThreads) {
+    for (int first = begin; first < list.end(); first += kInFlight * kWarpThreads) {
       i32 rows[kInFlight];
       list.read<kWarpThreads>(rows, first + lane_index());
       to_slots(rows, picks, place.sequence);

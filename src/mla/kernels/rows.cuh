@@ -16,8 +16,7 @@ ST_DEVICE Words4& piece_at(u32 offset) {
 }
 
 /// The rows of an item's batch and group. A row is named by a 32-bit code, which lanes can share.
-/// FP8 rows seldom start or end on a line, so they do not ask for whole ones.
-template <bool kAligned, bool kWholeLines>
+template <bool kAligned>
 class KeyRows {
  public:
   static constexpr u32 kAbsent = ~0U;
@@ -45,8 +44,7 @@ class KeyRows {
   /// Starts the copy of 16 bytes to an offset in shared memory.
   ST_DEVICE void fetch(u32 target, const u8* source, bool present) const {
     if constexpr (kAligned) {
-      ptx::copy_async<kWholeLines>(ptx::shared_address(ptx::shared_memory()) + target, source,
-                                   present);
+      ptx::copy_async(ptx::shared_address(ptx::shared_memory()) + target, source, present);
     } else {
       auto* numbers = reinterpret_cast<u16*>(ptx::shared_memory() + target);
       ST_NO_UNROLL
@@ -86,7 +84,7 @@ struct Fp8Row {
       ST_NO_UNROLL
       for (int byte = 0; byte < kScaleBytes; ++byte) target[byte] = slot < 0 ? 0 : source[byte];
     } else if constexpr (kScaleBytes == kPieceBytes) {
-      ptx::copy_async<false>(ptx::shared_address(target), source, slot >= 0);
+      ptx::copy_async(ptx::shared_address(target), source, slot >= 0);
     } else {
       ST_UNROLL
       for (int byte = 0; byte < kScaleBytes; byte += 4) {

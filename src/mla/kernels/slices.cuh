@@ -13,7 +13,7 @@ inline constexpr int kTileSlices = kTileKeys / kSliceKeys;
 template <class Shape, int kLanes>
 class SliceRow {
  public:
-  using Rows = KeyRows<Shape::kAlignedKeys, !Shape::kWidens>;
+  using Rows = KeyRows<Shape::kAlignedKeys>;
 
   ST_DEVICE explicit SliceRow(u32 stage) : stage_(stage) {}
 

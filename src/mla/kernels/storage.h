@@ -58,13 +58,6 @@ struct alignas(16) Step {
   Item item;
 };
 
-/// The entries of `indices` that are one query's list, and what a visible one lies below.
-struct ListExtent {
-  i64 start;
-  i32 end;
-  u32 visible;
-};
-
 /// An item, and the block's part of it: from `begin` to `end` of its cost.
 struct Assignment {
   Item item;
@@ -78,13 +71,8 @@ struct Assignment {
 struct Schedule {
   Step steps[kQueueSteps];
   Assignment assignment;
-  ListExtent list;
-  i32 source;
   device::PipelineBarriers<kQueueSteps> queue;
 };
-
-/// Of Hopper's kernels. FP8 rows need a warpgroup more, which widens them.
-constexpr int hopper_threads(bool widens) { return widens ? 512 : 384; }
 
 struct Control {
   Schedule schedule;

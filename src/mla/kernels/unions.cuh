@@ -88,13 +88,12 @@ class UnionBuilder {
       item.query += query;
       const Place place = place_of<device::kWarpThreads>(params_.sequences, params_.tiling, item);
       if (place.sequence != sequence) return false;
-      const ListExtent extent =
-          list_extent(params_.picks, item, visible_rows(params_.picks, params_.sequences, place));
-      const PickList list(params_.picks, extent);
+      const PickList list(params_.picks, item,
+                          visible_rows(params_.picks, params_.sequences, place));
       const int begin = task % shares * kRound + device::lane_index();
       list.prefetch(0);
       ST_NO_UNROLL
-      for (int entry = begin; entry < extent.end; entry += shares * kRound) {
+      for (int entry = begin; entry < list.end(); entry += shares * kRound) {
         i32 rows[kInFlight];
         list.read<device::kWarpThreads>(rows, entry);
         visit(query, rows);

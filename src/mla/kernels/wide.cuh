@@ -32,7 +32,7 @@ class WideScorer {
       boundary(step, flags);
       if (!(flags & Step::kStart)) return;
       flags = Block::await_step(++step);
-      Block::ring<0>().wait(step);
+      await_first_chunk(step);
       while (flags & Step::kKeys) flags = tile(step++, flags);
     }
   }
@@ -47,9 +47,13 @@ class WideScorer {
     return columns_in_chunk(Shape::kHeadDim, chunk) / kStepDepth;
   }
 
-  /// Takes a tile whose first chunk has come, and gives the next step's flags once that one's has.
-  /// Even a barrier that is open takes over 100 cycles to pass, so the next step's are passed
-  /// under a product.
+  /// Even a barrier that is open takes over 100 cycles to pass, so the next step's are passed under
+  /// this one's products.
+  ST_DEVICE static void await_first_chunk(u32 step) {
+    if constexpr (!Shape::kWidens) Block::ring<0>().wait(step);
+  }
+
+  /// Gives the next step's flags.
   ST_DEVICE u32 tile(u32 step, u32 flags) {
     float scores[kTileKeys / 2];
     for_chunks([&]<int kChunk>() { score_chunk<kChunk>(scores, step); });
@@ -77,7 +81,7 @@ class WideScorer {
     store_factors(factors);
     Block::handoff().publish(step);
     summers_wait_ = true;
-    Block::ring<0>().wait(step + 1);
+    await_first_chunk(step + 1);
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     Block::ring<2>().release(step);
@@ -134,7 +138,9 @@ class WideScorer {
   ST_DEVICE void score_chunk(float (&scores)[kTileKeys / 2], u32 step) {
     const Operand<> keys = Block::operand<kChunk>(step);
     const Operand<> queries(Block::address(Block::kQueries));
-    if constexpr (kChunk > 0) Block::ring<kChunk>().wait(step);
+    // FP8 keys are often late, and neither the summers nor the last chunk's gatherer need wait too.
+    if constexpr (Shape::kWidens && kChunk == 2) start_summers();
+    if constexpr (Shape::kWidens || kChunk > 0) Block::ring<kChunk>().wait(step);
     ptx::wgmma_fence();
     ST_UNROLL
     for (int k = 0; k < steps_in(kChunk); ++k) {
@@ -219,7 +225,8 @@ class WideSummer {
  public:
   ST_DEVICE explicit WideSummer(const AttentionParams& params) : params_(params) {}
 
-  ST_DEVICE void tile(u32 step, u32 /*flags*/) {
+  ST_DEVICE void tile(u32 step, u32 flags) {
+    if constexpr (Shape::kWidens) widen_ahead(step, flags);
     Block::queue().release(step);
     Block::handoff().wait(step);
     ptx::fence_async_proxy();  // for the scorers, who have no time for it
@@ -238,6 +245,7 @@ class WideSummer {
   }
 
   ST_DEVICE void boundary(u32 step, u32 flags) {
+    if (Shape::kWidens && received_ == step) SummerWidener<Shape, Block>::receive(received_++, 0);
     if (flags & Step::kSuspend) {
       suspend_columns<Shape>(params_, Block::entry(step).finished.partial, out_[0], 0,
                              fragment_row(0));
@@ -260,6 +268,15 @@ class WideSummer {
   using Block = WideBlock;
   using Major = ptx::Major;
   static constexpr Half kType = Shape::kType;
+
+  /// A tile is summed only once the next tile is being scored, so that one is widened first.
+  ST_DEVICE void widen_ahead(u32 step, u32 flags) {
+    ST_NO_UNROLL
+    for (; received_ != step + 2; ++received_) {
+      if (received_ != step) flags = Block::await_step(received_);
+      SummerWidener<Shape, Block>::receive(received_, flags);
+    }
+  }
 
   ST_DEVICE void rescale() {
     const float* all = Block::control().factors;
@@ -289,6 +306,7 @@ class WideSummer {
 
   const AttentionParams& params_;
   float out_[2][kChunkColumns / 2] = {};
+  u32 received_ = 0;
 };
 
 template <class Shape>
@@ -296,17 +314,14 @@ ST_DEVICE void attend_wide(const AttentionParams& params) {
   WideBlock::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
-    ptx::shrink_registers<Shape::kWidens ? 32 : 48>();
+    ptx::shrink_registers<48>();
     produce<Shape, WideBlock>(params);
   } else if (warpgroup == 1) {
-    ptx::grow_registers<Shape::kWidens ? 224 : 232>();
+    ptx::grow_registers<232>();
     WideScorer<Shape>(params).run();
-  } else if (!Shape::kWidens || warpgroup == 2) {
+  } else {
     ptx::grow_registers<224>();
     consume<WideBlock>(WideSummer<Shape>(params));
-  } else {
-    ptx::shrink_registers<32>();
-    Widener<Shape, WideBlock>::run();
   }
 }
 

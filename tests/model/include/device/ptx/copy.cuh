@@ -7,13 +7,9 @@ namespace sparsetile::ptx {
 
 using model::arrive_after_copies;
 using model::commit_copies;
+using model::copy_async;
 using model::prefetch;
 using model::wait_for_copies;
-
-template <bool kWholeLine = true>
-ST_DEVICE void copy_async(u32 target, const void* source, bool present) {
-  model::copy_async(target, source, present);
-}
 
 class HintedCopier {
  public:
