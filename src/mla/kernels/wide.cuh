@@ -117,19 +117,17 @@ class WideScorer {
   }
 
   ST_DEVICE void take_queries(u32 step) {
+    // Each warp moves its own rows, so it may overwrite them with its results at once.
+    ST_UNROLL
+    for (int k = 0; k < steps_in(2); ++k) {
+      u32 fragment[4];
+      ptx::load_matrices(fragment, fragment_address(Block::address(Block::buffer<2>(step)), k));
+      ptx::store_matrices(fragment_address(Block::address(Block::kQueries), k), fragment);
+    }
     ST_UNROLL
     for (int k = 0; k < steps_in(0) + steps_in(1); ++k) {
       const u32 buffer = k < kChunkSteps ? Block::buffer<0>(step) : Block::buffer<1>(step);
       ptx::load_matrices(q_[k], fragment_address(Block::address(buffer), k % kChunkSteps));
-    }
-    // Each warp moves its own rows, so it may overwrite them with its results at once.
-    constexpr int kWarpBytes = kWarpRows * kSlabRowBytes;
-    ST_UNROLL
-    for (int slab = 0; slab < slabs_in_chunk(Shape::kHeadDim, 2); ++slab) {
-      const int offset = slab * kSlabBytes + warp_in_group() * kWarpBytes;
-      copy_shared<kWarpBytes, kWarpThreads>(Block::at(Block::kQueries + offset),
-                                            Block::at(Block::buffer<2>(step) + offset),
-                                            lane_index());
     }
     ptx::sync_warp();
   }
@@ -314,10 +312,10 @@ ST_DEVICE void attend_wide(const AttentionParams& params) {
   WideBlock::init(Shape::kWidens);
   const int warpgroup = warp_index() / kGroupWarps;
   if (warpgroup == 0) {
-    ptx::shrink_registers<48>();
+    ptx::shrink_registers<56>();
     produce<Shape, WideBlock>(params);
   } else if (warpgroup == 1) {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<224>();
     WideScorer<Shape>(params).run();
   } else {
     ptx::grow_registers<224>();
