@@ -220,7 +220,9 @@ struct SelectParams {
 };
 
 /// The bin that holds a wanted rank, and how many values lie above it and in it.
-struct Bucket {
+/// Aligned, or the load of it takes in a count that another warp is writing, which racecheck
+/// reports.
+struct alignas(16) Bucket {
   u32 index;
   u32 above;
   u32 within;
