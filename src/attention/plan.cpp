@@ -127,22 +127,12 @@ int most_tile_rows(const Problem& problem, const Plan& plan) {
       std::min<std::int64_t>(problem.queries() * plan.packed.heads, kMostTileRows));
 }
 
-/// Tiles of about one length keep the card busy if each block draws several, or one that is too
-/// short to cut.
-bool needs_no_splits(const Problem& problem, const Plan& plan, std::int64_t tiles,
-                     std::int64_t multiprocessors) {
-  if (problem.ragged() || problem.batch.kv_lengths) return false;
-  const bool is_short =
-      !problem.has_blocks() && most_splits(problem, plan) * kLeastSplitSteps <
-                                   worthwhile_steps(most_tile_rows(problem, plan));
-  return tiles * plan.parts >= (is_short ? 1 : kEnoughItemsPerBlock) * multiprocessors;
-}
-
 /// Room for as many splits as the scheduler may make, whatever the lengths turn out to be.
 Partials plan_partials(const Problem& problem, const Plan& plan, std::int64_t tiles,
                        std::int64_t multiprocessors) {
+  const bool even = !problem.ragged() && !problem.batch.kv_lengths;
   if (problem.batch_invariant || most_splits(problem, plan) < 2 ||
-      needs_no_splits(problem, plan, tiles, multiprocessors)) {
+      (even && tiles * plan.parts >= kEnoughItemsPerBlock * multiprocessors)) {
     return {};
   }
   const std::int64_t sections = plan.schedule.blocks;

@@ -135,12 +135,6 @@ TEST(AttentionPlan, ScratchFollowsTheQueriesAlone) {
   EXPECT_LE(make_plan(dense_problem({.tokens = 81920}), kH100).workspace_bytes, 10 * bytes);
 }
 
-TEST(AttentionPlan, ShortPromptsThatFillTheCardNeedNoJoin) {
-  const Plan plan = make_plan(dense_problem({.batch = 2, .tokens = 500}), kH100);
-  EXPECT_EQ(plan.join.blocks, 0);
-  EXPECT_LT(plan.workspace_bytes, 64U << 10);
-}
-
 /// One new token for each of `batch` sequences.
 Problem decode_problem(std::int64_t batch, std::int64_t page_size, std::int64_t columns) {
   Problem problem = dense_problem({.batch = batch, .tokens = 1});
