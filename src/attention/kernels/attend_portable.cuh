@@ -74,10 +74,13 @@ class Strip {
   static constexpr bool kIsPlain = Block::kScaling == Scaling::kPositive &&
                                    !Block::Functions::kHasMask && !Block::Functions::kHasScore &&
                                    !Block::kConverts && Block::kDepth <= 2 * kSlabColumns;
-  /// The queries' first slab stays in registers, which frees its memory for staging. The longest
-  /// steps need those registers, and gain least from them.
-  static constexpr bool kHolds =
+  /// The longest steps need their registers, and gain least from holding queries in them.
+  static constexpr bool kGainsByHolding =
       Block::kStagesInQueries || (Block::kKeys < kMostStepKeys && (kIsPlain || kArch < 100));
+  /// A mask function's answers are staged while the queries are still in use. Results are not.
+  static constexpr bool kMustHold = Block::kStagesInQueries && Block::Functions::kHasMask;
+  /// The queries' first slab stays in registers. The scales of e4m3 pages leave too few for it.
+  static constexpr bool kHolds = kMustHold || (kGainsByHolding && !Block::kWidens);
   /// A second slab spares shared memory 6% of its reads.
   static constexpr bool kHoldsTwo = kIsPlain && kArch < 100;
   static constexpr int kHeldSteps =
