@@ -27,10 +27,13 @@ TEST_P(AttentionSoftmax, LogitsMayRiseAndFallAtAnyRate) {
   // Over 128 keys: too little to rescale, enough to, and enough to overflow float32.
   for (const float slope : {0.02F, 0.1F, 2.0F}) {
     for (const Key& key : {kPlain, kSmall}) {
-      Call call(plain_case(key, 40, 600));
-      tilt(call, slope);
-      call.run(device());
-      EXPECT_TRUE(matches_reference(call)) << "slope " << slope;
+      // On Hopper, more than 64 rows take another copy of the step.
+      for (const std::int64_t queries : {40, 70}) {
+        Call call(plain_case(key, queries, 600));
+        tilt(call, slope);
+        call.run(device());
+        EXPECT_TRUE(matches_reference(call)) << "slope " << slope << ", " << queries << " queries";
+      }
     }
   }
 }

@@ -31,7 +31,7 @@ class Consumer {
     u32 flags = Block::await_step(step);
     while (!(flags & Step::kStop)) {
       if (flags & leaves) {
-        take_queries();
+        take_queries(flags);
         if constexpr (Block::kConverts) {
           flags = help_with_item<Block>(params_, step);
         } else {
@@ -43,7 +43,7 @@ class Consumer {
       flags = Block::await_step(++step);
       while (true) {
         // Most steps have no flag, and their copy of the code has no branch to skip.
-        while (flags == 0) flags = advance(step++, 0);
+        while (flags == 0) flags = advance_plainly(step);
         if (flags & leaves) break;
         flags = advance(step++, flags);
       }
@@ -54,34 +54,63 @@ class Consumer {
  private:
   using Major = ptx::Major;
   using Scores = float[Block::kKeys / 2];
+  using Weights = u32[Block::kKeys / kStepDepth][4];
   static constexpr Half kType = Block::kType;
   static constexpr int kDepthSteps = Block::kDepth / kStepDepth;
   static constexpr int kKeySteps = Block::kKeys / kStepDepth;
   static constexpr int kQueryPitch = Block::kRows * kSlabRowBytes;
   static constexpr int kKeyPitch = Block::kKeys * kSlabRowBytes;
+  /// Trading takes another copy of the step. Kernels with functions or converters have code enough
+  /// already, and wider heads would spill.
+  static constexpr bool kTrades = !Block::Functions::kHasMask && !Block::Functions::kHasScore &&
+                                  !Block::kConverts &&
+                                  mask::most(Block::kDepth, Block::kWidth) <= 2 * kSlabColumns;
+
+  /// Where a step leaves its weights.
+  enum class Leaves : u8 {
+    kMoved,  // in weights_, by way of next_weights_
+    kAside,  // in next_weights_
+    kBack    // in weights_, while its sum reads next_weights_
+  };
 
   /// A step that has no sum to queue.
   ST_DEVICE void open(u32 step, u32 flags) {
     Scores scores;
-    take_queries();
+    take_queries(flags);
     const Slots visible = visible_in(step, flags);
     Block::keys().wait(step);
     start_scores(scores, step);
     ptx::wgmma_wait<0>();
     to_logits(scores, step, flags, visible);
-    weigh(scores, scale_in(step));
+    weigh(scores, scale_in(step), next_weights_);
     keep_weights();
     has_sum_ = false;
   }
 
+  /// Takes a step without flags, or two that trade the sets of weights and so move none. Few rows
+  /// wait for memory, and would only lose the time that the second copy takes to fetch.
+  ST_DEVICE u32 advance_plainly(u32& step) {
+    if constexpr (kTrades) {
+      const u32 flags = advance<Leaves::kAside>(step++, 0);
+      if (flags == 0 && !has_few_rows_) return advance<Leaves::kBack>(step++, 0);
+      keep_weights();
+      return flags;
+    } else {
+      return advance(step++, 0);
+    }
+  }
+
   /// Gives the next step's flags.
+  template <Leaves kLeaves = Leaves::kMoved>
   ST_DEVICE u32 advance(u32 step, u32 flags) {
+    Weights& old = kLeaves == Leaves::kBack ? next_weights_ : weights_;
+    Weights& made = kLeaves == Leaves::kBack ? weights_ : next_weights_;
     Scores scores;
-    if (flags & Step::kFirst) take_queries();
+    if (flags & Step::kFirst) take_queries(flags);
     const Slots visible = visible_in(step, flags);
     Block::keys().wait(step);
     start_scores(scores, step);
-    start_sum(step - 1);
+    start_sum(step - 1, old);
 
     float normalisers[2];
     if (flags & Step::kFirst) {
@@ -92,26 +121,33 @@ class Consumer {
     const u32 next_flags = Block::await_step(step + 1);
     ptx::wgmma_wait<1>();
     if (sees_nothing(flags, visible)) {
-      drop(scores, step);
+      drop(scores, step, made);
     } else {
       to_logits(scores, step, flags, visible);
-      weigh(scores, scale_in(step));
+      weigh(scores, scale_in(step), made);
     }
     end_sum(step - 1);
+    if constexpr (kLeaves == Leaves::kMoved) {
+      keep_weights();
+    } else {
+      pin_weights();
+    }
     if (flags & Step::kFirst) store(step - 1, normalisers);
     has_sum_ = !(flags & Step::kFirst);
     return next_flags;
   }
 
   ST_DEVICE void close(u32 step) {
-    start_sum(step);
+    start_sum(step, weights_);
     float normalisers[2];
     finish(step, normalisers);
     end_sum(step);
+    keep_weights();
     store(step, normalisers);
   }
 
-  ST_DEVICE void take_queries() {
+  ST_DEVICE void take_queries(u32 flags) {
+    has_few_rows_ = (flags & Step::kFew) != 0;
     if (items_ > 0) Block::queries().release(items_ - 1);
     Block::queries().wait(items_);
     queries_ = Block::address(Block::query_buffer(items_++)) + index_ * kSlabBytes;
@@ -138,14 +174,14 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  ST_DEVICE void start_sum(u32 step) {
+  ST_DEVICE void start_sum(u32 step, Weights& weights) {
     const Operand<kKeyPitch> values(uniform(Block::address(Block::value_buffer(step))));
     Block::values().wait(step);
     ptx::pin(out_);
     ptx::wgmma_fence();
     ST_UNROLL
     for (int k = 0; k < kKeySteps; ++k) {
-      ptx::wgmma<kType, Major::kMN>(out_, weights_[k], values.rows(k), has_sum_ || k > 0);
+      ptx::wgmma<kType, Major::kMN>(out_, weights[k], values.rows(k), has_sum_ || k > 0);
     }
     ptx::wgmma_commit();
   }
@@ -154,7 +190,6 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     Block::values().release(step);
-    keep_weights();
   }
 
   /// A partial block often has whole strips that its function hides.
@@ -163,11 +198,11 @@ class Consumer {
            ptx::ballot((visible.of_row[0] | visible.of_row[1]) != 0) == 0;
   }
 
-  ST_DEVICE void drop(Scores& scores, u32 step) {
+  ST_DEVICE void drop(Scores& scores, u32 step, Weights& made) {
     ptx::pin(scores);
     Block::keys().release(step);
     ST_UNROLL
-    for (int i = 0; i < 4 * kKeySteps; ++i) next_weights_[i / 4][i % 4] = 0;
+    for (int i = 0; i < 4 * kKeySteps; ++i) made[i / 4][i % 4] = 0;
   }
 
   ST_DEVICE void to_logits(Scores& scores, u32 step, u32 flags, const Slots& visible) {
@@ -179,16 +214,16 @@ class Consumer {
     if (flags & Step::kFirst) raise_references(scores, scale_in(step), softmax_, unused);
   }
 
-  ST_DEVICE void weigh(const Scores& logits, float scale) {
+  ST_DEVICE void weigh(const Scores& logits, float scale, Weights& made) {
     float sums[2];
-    exponentiate<kType>(logits, scale, softmax_, next_weights_, sums);
+    exponentiate<kType>(logits, scale, softmax_, made, sums);
     if (may_have_outgrown(sums)) {
       float factors[2];
       raise_references(logits, scale, softmax_, factors);
       ptx::wgmma_wait<0>();
       ptx::pin(out_);
       scale_rows(out_, factors);
-      exponentiate<kType>(logits, scale, softmax_, next_weights_, sums);
+      exponentiate<kType>(logits, scale, softmax_, made, sums);
     }
     softmax_[0].sum += sums[0];
     softmax_[1].sum += sums[1];
@@ -201,6 +236,15 @@ class Consumer {
       ST_UNROLL
       for (int i = 0; i < 4; ++i) weights_[k][i] = next_weights_[k][i];
       ptx::pin(weights_[k]);
+    }
+  }
+
+  /// Keeps both sets in their own registers until the sum has ended.
+  ST_DEVICE void pin_weights() {
+    ST_UNROLL
+    for (int k = 0; k < kKeySteps; ++k) {
+      ptx::pin(weights_[k]);
+      ptx::pin(next_weights_[k]);
     }
   }
 
@@ -220,8 +264,9 @@ class Consumer {
   u32 items_ = 0;
   bool has_sum_ = false;  // whether out_ belongs to the item of weights_
   u32 queries_ = 0;       // the address of this warpgroup's rows
-  u32 next_weights_[kKeySteps][4];
-  u32 weights_[kKeySteps][4];  // which the running product reads
+  bool has_few_rows_ = false;
+  Weights next_weights_;
+  Weights weights_;  // which the running product reads, but for Leaves::kBack
   float out_[Block::kWidth / 2] = {};
   SoftmaxRow softmax_[2];
 };
