@@ -56,7 +56,7 @@ HeadStart head_start_of(const Problem& problem, const Plan& plan) {
   if (plan.head_start_keys == 0) return {};
   return {.kv_lengths = gpu::make_view<1>(problem.batch.kv_lengths),
           .kv_heads = device::Divisor::of(static_cast<u32>(problem.kv_heads())),
-          .sequences = device::Divisor::of(static_cast<u32>(problem.batch.count)),
+          .sequences = device::Divisor::of(static_cast<u32>(plan.head_start_sequences)),
           .keys = plan.head_start_keys};
 }
 
@@ -117,6 +117,7 @@ ScheduleParams schedule_params(const Problem& problem, const Plan& plan, const C
           .partials = partials,
           .blocks = std::max(static_cast<i32>(plan.attend.blocks) / plan.parts, 1),
           .passing_steps = plan.passing_steps,
+          .head_start_sequences = plan.head_start_sequences,
           .runs = plan.runs_at == 0 ? nullptr : scratch<i32>(context, plan.runs_at)};
 }
 

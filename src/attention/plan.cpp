@@ -190,7 +190,7 @@ void plan_one_round(const Problem& problem, Plan& plan, std::int64_t multiproces
       std::min(plan.join.blocks, std::max(filled, std::min(warps, multiprocessors / 2)));
 }
 
-void plan_cache(const Problem& problem, Plan& plan) {
+void plan_cache(const Problem& problem, Plan& plan, std::int64_t multiprocessors) {
   const std::int64_t key_bytes =
       (problem.head_dim() + problem.value_dim()) * size_of(problem.k.dtype);
   if (plan.parts == 1) {
@@ -200,8 +200,13 @@ void plan_cache(const Problem& problem, Plan& plan) {
   const bool decodes = problem.q.shape[0] * problem.queries() * problem.group_heads() <=
                        kMostTileRows * problem.batch.count;
   if (problem.paged() && decodes && problem.window == 0 && plan.variant.aligned_keys) {
-    plan.head_start_keys = static_cast<int>(std::min(
-        problem.keys(), kHeadStartBytes / (problem.batch.count * problem.kv_heads() * key_bytes)));
+    // Keys that the blocks' first items do not read would leave L2 before their turn.
+    const std::int64_t sequences =
+        std::min(problem.batch.count,
+                 std::max<std::int64_t>(multiprocessors / plan.parts / problem.kv_heads(), 1));
+    plan.head_start_sequences = static_cast<int>(sequences);
+    plan.head_start_keys = static_cast<int>(
+        std::min(problem.keys(), kHeadStartBytes / (sequences * problem.kv_heads() * key_bytes)));
   }
 }
 
@@ -306,7 +311,7 @@ Plan make_plan(const Problem& problem, const gpu::DeviceFacts& facts) {
                  .starts_early = true};
   }
   plan_one_round(problem, plan, facts.multiprocessors);
-  plan_cache(problem, plan);
+  plan_cache(problem, plan, facts.multiprocessors);
   lay_out_workspace(problem, plan);
   return plan;
 }

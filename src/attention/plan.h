@@ -40,6 +40,7 @@ struct Plan {
   int parts = 1;
   int capacity = 0;
   std::int64_t plane_tiles = 0;
+  int head_start_sequences = 0;
   int head_start_keys = 0;
   float passing_steps = 0;
   Partials partials{};  // without its addresses

@@ -172,6 +172,22 @@ TEST_P(AttentionSchedule, SplitsLongKeysOverAllBlocksAndLeavesShortOnesWhole) {
   EXPECT_EQ(std::ssize(list_of(problem, kBlocks)), 3 * kKvHeads);
 }
 
+TEST_P(AttentionSchedule, SequencesWithAHeadStartComeFirstAmongEquals) {
+  constexpr int kBlocks = 132;
+  constexpr int kFirstSequences = kBlocks / kKvHeads;
+  constexpr std::int64_t kBatch = 4 * kFirstSequences;
+  Problem problem = causal_problem(kBatch, 1, 256);
+  problem.block_table = Tensor::contiguous(nullptr, DType::kInt32, {kBatch, 1}, device());
+  const Plan plan = plan_of(problem, kBlocks);
+  EXPECT_EQ(plan.head_start_sequences, kFirstSequences);
+  EXPECT_GT(plan.head_start_keys, 0);
+  const std::vector<Listed> tiles = list_of(problem, kBlocks);
+  ASSERT_EQ(std::ssize(tiles), kBatch * kKvHeads);
+  for (const Listed& tile : std::span(tiles).first(kBlocks)) {
+    EXPECT_LT(tile.sequence, kFirstSequences);
+  }
+}
+
 TEST_P(AttentionSchedule, NoBlockEndsLongAfterTheOthers) {
   constexpr int kBlocks = 132;
   // Just over one, two and three tiles a block, just under two and four, and far fewer.

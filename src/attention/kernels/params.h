@@ -185,7 +185,7 @@ struct PageTable {
   device::View<1> v_scale;
 };
 
-/// What idle warps fetch into L2 while the scheduler runs: each sequence's first keys and values.
+/// What idle warps fetch into L2 while the scheduler runs: the start of the first sequences.
 struct HeadStart {
   device::View<1> kv_lengths;
   device::Divisor kv_heads;
@@ -254,6 +254,8 @@ struct ScheduleParams {
   i32 blocks;
   /// In a section of up to so many steps, keys with one reader pass through L2.
   float passing_steps;
+  /// As in HeadStart.
+  i32 head_start_sequences;
   /// [sections, 2, sequences + kExtraRuns] for ragged queries, or null to use shared memory.
   i32* runs;
 };

@@ -109,15 +109,17 @@ class Section {
     ptx::sync_block();
   }
 
-  /// Short tiles have a bucket for each length, and long ones share the rest.
-  ST_DEVICE static int bucket_of(const QueryTile& tile, int splits) {
+  /// Short tiles have a bucket for each length, and long ones share the rest. A head start counts
+  /// as a step, so that its keys are read while L2 still has them.
+  ST_DEVICE int bucket_of(const QueryTile& tile, int splits) const {
     constexpr int kExact = kScheduleThreads / 2;
     const int steps = ceil_div<u32>(tile.steps, splits);
+    const int bonus = tile.sequence < params_.head_start_sequences ? 1 : 0;
     // The bits of a float grow as its logarithm: 32 buckets for each doubling.
     const u32 doublings =
         ptx::float_to_bits(static_cast<float>(steps)) - ptx::float_to_bits(kExact);
     return kScheduleThreads - 1 -
-           (steps < kExact ? steps : kExact + static_cast<int>(doublings >> 18));
+           (steps < kExact ? steps + bonus : kExact + static_cast<int>(doublings >> 18));
   }
 
   ST_DEVICE void list(Job job, int rows, u32 place) const {
