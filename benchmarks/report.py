@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,13 @@ def bench(*arguments: str, architecture: str | None = None) -> dict[str, Any]:
 
 def times_of(report: dict[str, Any]) -> dict[str, float]:
     return {case["name"]: case["time_us"] for case in report["cases"]}
+
+
+def middle_of_three() -> dict[str, Any]:
+    """A long case is up to 15% slower in a run in which the card meets its power limit."""
+    runs = [bench() for _ in range(3)]
+    repeats = zip(*(run["cases"] for run in runs), strict=True)
+    return runs[0] | {"cases": [sorted(case, key=itemgetter("time_us"))[1] for case in repeats]}
 
 
 def time_peers(cases: list[str], skipped: list[str]) -> dict[str, dict[str, float]]:
@@ -59,7 +67,7 @@ def time_peers(cases: list[str], skipped: list[str]) -> dict[str, dict[str, floa
 
 
 def measure(architectures: list[str], skipped_peers: list[str]) -> page.Measurements:
-    measured = bench()
+    measured = middle_of_three()
     cases = list(times_of(measured))
     invariant = [case for case in cases if case.startswith(BATCH_INVARIANT_CASES)]
     variations = {"`batch_invariant`": times_of(bench("--batch-invariant", *invariant))}
