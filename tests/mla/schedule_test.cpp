@@ -73,7 +73,7 @@ TEST_P(MlaSchedules, OneQueryWithManyHeadsIsSplitInNarrowTiles) {
 TEST_P(MlaSchedules, EachJoinTakesValuesThatEndInsideItsColumns) {
   for (int shape = 0; shape < mla::kJoinShapeCount; ++shape) {
     PagedCase spec = plain_paged_case({DType::kBFloat16, 96, 64, 16, false}, kSlots);
-    spec.queries.batch = std::array{processors() / 2, processors() / 3, 1}[shape];
+    spec.queries.batch = std::array{processors() / 2, processors() / 3, std::int64_t{1}}[shape];
     spec.source.tokens = spec.source.picks = 28 * mla::kTileKeys;
     const mla::Plan plan = plan_of(spec, gpu::device_facts(0));
     ASSERT_TRUE(plan.splitting);
