@@ -86,18 +86,12 @@ ST_DEVICE void atomics(const Params& params) {
 }
 
 /// One warp a block, each thread with a word in. Out: a counter, the words, and their sum as the
-/// block that ends last sees it. arg[0] picks one instruction that counts and orders.
+/// block that ends last sees it.
 ST_DEVICE void last_block(const Params& params) {
   const int threads = ptx::block_count() * 32;
   const int thread = ptx::block_index() * 32 + ptx::thread_index();
   params.out[1 + thread] = params.in[thread];
-  if (params.arg[0] != 0) {
-    if (ptx::count_and_acquire(params.out) + 1 != static_cast<u32>(threads)) return;
-  } else {
-    ptx::fence_device();
-    if (ptx::atomic_add(params.out, 1) + 1 != static_cast<u32>(threads)) return;
-    ptx::fence_device();
-  }
+  if (ptx::count_and_acquire(params.out) + 1 != static_cast<u32>(threads)) return;
   u32 sum = 0;
   for (int i = 0; i < threads; ++i) sum += params.out[1 + i];
   params.out[1 + threads] = sum;

@@ -50,16 +50,13 @@ TEST_F(PtxThreads, AtomicsLoseNoUpdate) {
   EXPECT_EQ(run(kernel("atomics"), {3, 4}, in, std::ssize(expected)), expected);
 }
 
-TEST_F(PtxThreads, TheLastBlockSeesWhatOthersFenced) {
+TEST_F(PtxThreads, TheLastBlockSeesWhatOthersStored) {
   constexpr int kBlocks = 40;
   const Words in = random_words(kBlocks * 32);
   Words expected{kBlocks * 32};
   expected.insert(expected.end(), in.begin(), in.end());
   expected.push_back(std::accumulate(in.begin(), in.end(), 0U));
-  for (const int way : {0, 1}) {
-    EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected), with_args({way})),
-              expected);
-  }
+  EXPECT_EQ(run(kernel("last_block"), {kBlocks}, in, std::ssize(expected)), expected);
 }
 
 TEST_F(PtxThreads, ASignalPublishesWhatCameBeforeIt) {

@@ -81,9 +81,6 @@ ST_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Orders this thread's accesses to global memory, as every block sees them.
-ST_DEVICE void fence_device() { __threadfence(); }
-
 // Atomics on global or shared memory. They return the old value.
 ST_DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 ST_DEVICE u32 atomic_or(u32* address, u32 value) { return atomicOr(address, value); }

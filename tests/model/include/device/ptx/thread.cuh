@@ -52,9 +52,6 @@ ST_DEVICE void grow_registers() {
   model::grow_registers(kRegisters);
 }
 
-/// The model's memory is sequentially consistent.
-ST_DEVICE void fence_device() {}
-
 ST_DEVICE u32 atomic_add(u32* address, u32 value) {
   const u32 old = *address;
   *address = old + value;
