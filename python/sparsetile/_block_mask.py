@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from sparsetile._arrays import first_kind, kind_of
 from sparsetile._errors import InvalidArgument, wrong_type
 from sparsetile._modules import loaded
+from sparsetile._objects import native
 from sparsetile._operation import Array, Arrays, Operation, Scalars
 from sparsetile._scalars import integer, is_integer
 from sparsetile._tracing import NO_PROGRAM, Program, trace
@@ -65,9 +66,7 @@ def _list_words(shape: MaskShape) -> int:
         # Symbolic sizes cannot go to the library, which checks this when the graph runs.
         batch, heads, rows, columns = grid(shape)
         return (batch * heads * rows * (2 + (columns + 31) // 32) + 1) // 2 * 4
-    from sparsetile._native import library
-
-    words: int = library.block_mask_words(*shape)
+    words: int = native("block_mask_words")(*shape)
     return words
 
 
