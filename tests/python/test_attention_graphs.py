@@ -164,6 +164,18 @@ def test_the_drop_in_compiles_as_scripts_use_it():
         assert_same_bits([attend(*views, score, blocks, enable_gqa=True)], [expected])
 
 
+def test_an_eager_call_with_a_ready_mask_causes_no_recompilation():
+    mask, inputs = st.masks.sliding_window(33), make_qkv()
+
+    def layer(q, k, v):
+        return st.attention(q, k, v, mask=mask)
+
+    fast = compiled(layer)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for _ in range(2):
+            assert_same_bits(fast(*inputs), layer(*inputs))
+
+
 def test_export():
     class Layer(torch.nn.Module):
         def __init__(self):

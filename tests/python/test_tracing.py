@@ -1,5 +1,6 @@
 """Traced functions compute what Python and PyTorch do, are traced once, and refuse clearly."""
 
+import copy
 import gc
 import math
 import weakref
@@ -216,6 +217,32 @@ def test_no_table_is_kept_alive():
     del table
     gc.collect()
     assert alive() is None
+
+
+def test_a_ready_mask_is_examined_once(monkeypatch):
+    mask = st.masks.prefix(32)
+    assert visible_blocks(mask) == 2
+    monkeypatch.delattr(_tracing, "Captures")
+    assert visible_blocks(mask) == 2
+
+
+def test_changes_to_a_ready_mask_are_seen():
+    table = torch.tensor([32])
+    mask = st.masks.prefix(table)
+    assert visible_blocks(mask) == 2
+    twin = copy.deepcopy(mask)
+    table[0] = 80
+    assert [visible_blocks(mask), visible_blocks(twin)] == [5, 5]
+    mask.function = lambda b, h, q, kv: kv < limit
+    for limit in (16, 48):
+        assert visible_blocks(mask) == limit // 16
+
+
+def test_a_ready_mask_is_no_score_function():
+    mask, q = st.masks.causal(), torch.zeros(1, 16, 1, 64)
+    st.attention(q, q, q, mask=mask)
+    with pytest.raises(st.InvalidArgument, match="score cannot be traced"):
+        st.attention(q, q, q, score=mask)
 
 
 def test_two_names_for_one_table_may_part():

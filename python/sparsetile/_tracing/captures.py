@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from sparsetile._modules import loaded
 from sparsetile._operation import Array
 from sparsetile._scalars import is_instance
-from sparsetile._tracing.combinable import Mask
+from sparsetile._tracing.combinable import Mask, ReadyMask
 from sparsetile._tracing.values import Table
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
@@ -84,7 +84,7 @@ class Captures:
             raise UnknownCaptureError
         elif kind is FunctionType:
             self._visit_function(value)
-        elif kind is Mask:
+        elif kind is Mask or kind is ReadyMask:
             self._visit(value.function)
         elif kind is Table and not any(value.indices):
             self._add_array(value.array)

@@ -27,3 +27,15 @@ class Mask:
 
     __rand__ = __and__
     __ror__ = __or__
+
+
+class ReadyMask(Mask):
+    """One of `st.masks`. What `original` captures is never rebound, so it keeps its program."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = self.original = function
+        self.program: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy shares the function's tables, so it must not copy those of the program."""
+        return vars(self) | {"program": None}
