@@ -165,7 +165,7 @@ def test_the_drop_in_compiles_as_scripts_use_it():
 
 
 def test_an_eager_call_with_a_ready_mask_causes_no_recompilation():
-    mask, inputs = st.masks.sliding_window(33), make_qkv()
+    mask, inputs = st.masks.sliding_window(33) | st.masks.prefix(5), make_qkv()
 
     def layer(q, k, v):
         return st.attention(q, k, v, mask=mask)
@@ -174,6 +174,15 @@ def test_an_eager_call_with_a_ready_mask_causes_no_recompilation():
     with torch._dynamo.config.patch(error_on_recompile=True):
         for _ in range(2):
             assert_same_bits(fast(*inputs), layer(*inputs))
+
+
+def test_ready_masks_combine_within_a_graph():
+    window, inputs = st.masks.sliding_window(33), make_qkv()
+
+    def layer(q, k, v):
+        return st.attention(q, k, v, mask=(window | st.masks.prefix(5)) & st.masks.causal())
+
+    assert_same_bits(compiled(layer)(*inputs), layer(*inputs))
 
 
 def test_export():

@@ -220,10 +220,22 @@ def test_no_table_is_kept_alive():
 
 
 def test_a_ready_mask_is_examined_once(monkeypatch):
-    mask = st.masks.prefix(32)
-    assert visible_blocks(mask) == 2
+    short, long = st.masks.prefix(32), st.masks.prefix(torch.tensor([64]))
+    masks = [short, short & long, short | long, (short | long) & st.masks.prefix(48)]
+    assert list(map(visible_blocks, masks)) == [2, 2, 4, 3]
     monkeypatch.delattr(_tracing, "Captures")
-    assert visible_blocks(mask) == 2
+    assert list(map(visible_blocks, masks)) == [2, 2, 4, 3]
+
+
+def test_a_function_combined_with_a_ready_mask_is_examined_each_time():
+    def below(b, h, q, kv):
+        return kv < limit
+
+    ready, changed = st.masks.prefix(64), st.masks.causal()
+    changed.function = below
+    masks = [ready & below, below & ready, ready & changed, changed & ready]
+    for limit in (16, 48):
+        assert list(map(visible_blocks, masks)) == [limit // 16] * 4
 
 
 def test_changes_to_a_ready_mask_are_seen():

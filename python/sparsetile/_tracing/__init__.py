@@ -7,7 +7,7 @@ from sparsetile._modules import loaded
 from sparsetile._operation import Array, Arrays
 from sparsetile._tracing import spellings  # noqa: F401 (completes Value)
 from sparsetile._tracing.captures import Captures, UnknownCaptureError
-from sparsetile._tracing.combinable import Function, ReadyMask
+from sparsetile._tracing.combinable import Function, is_ready
 from sparsetile._tracing.values import INTEGER, REAL, Step, Value, presented, step_of
 
 Numbers: TypeAlias = tuple[float, ...]
@@ -31,6 +31,11 @@ def trace(operation: str, name: str, function: Function, like: Array | None) -> 
     compiling = torch and torch.compiler.is_dynamo_compiling()
     if compiling:
         steps, numbers, tables = _run(name, function)[0]
+    elif is_ready(function) and name != "score":
+        # Its tables all have dimensions, so `like` changes nothing.
+        ready: Program = function.program or trace(operation, name, function.original, None)
+        function.program = ready
+        return ready
     else:
         try:
             steps, numbers, tables = _traced_once(name, function)
@@ -57,11 +62,6 @@ def _signature(name: str) -> str:
 
 
 def _traced_once(name: str, function: Function) -> Program:
-    if type(function) is ReadyMask and function.function is function.original and name != "score":
-        ready: Program = function.program or _traced_once(name, function.original)
-        function.program = ready
-        return ready
-
     key: tuple[Any, ...] | None
     try:
         captures = Captures(function)
