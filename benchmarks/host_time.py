@@ -68,13 +68,14 @@ def decode_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
 def attention_calls(batch: int, device: str) -> dict[str, Callable[[], object]]:
     """256 tokens a sequence, in four documents."""
     q = torch.randn(batch, 256, 2, 64, dtype=torch.bfloat16, device=device)
-    function = st.masks.document(torch.arange(256, device=device) // 64)
-    build = partial(st.block_mask, function, batch, None, 256, 256, like=q)
+    ready = st.masks.document(torch.arange(256, device=device) // 64)
+    build = partial(st.block_mask, ready, batch, None, 256, 256, like=q)
     attend = partial(st.attention, q, q, q)
     return {
         "attention": partial(attend, causal=True),
         "attention, BlockMask": partial(attend, mask=build()),
-        "attention, mask function": partial(attend, mask=function),
+        "attention, ready mask": partial(attend, mask=ready),
+        "attention, mask function": partial(attend, mask=st.masks.Mask(ready.function)),
         "block_mask": build,
     }
 
